@@ -1,0 +1,31 @@
+"""Fail the PyTorch test that leaks, or that breaks interpreter exit."""
+
+from typing import TYPE_CHECKING
+
+__all__ = ["Finding", "LeakGuard", "torchguard"]
+
+pytest_plugins = ["pytest_torchguard.plugin.hooks"]
+
+if TYPE_CHECKING:
+    import pytest
+
+    from pytest_torchguard.model import Finding
+    from pytest_torchguard.plugin.leak_guard import LeakGuard
+
+    torchguard: pytest.MarkDecorator
+else:
+    # Lazy, so that a run with the plugin off loads almost nothing, and the watcher no pytest.
+    def __getattr__(name: str) -> object:
+        if name == "torchguard":
+            from pytest_torchguard.plugin.marks import decorator
+
+            return decorator()
+        if name == "Finding":
+            from pytest_torchguard.model import Finding
+
+            return Finding
+        if name == "LeakGuard":
+            from pytest_torchguard.plugin.leak_guard import LeakGuard
+
+            return LeakGuard
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Whose is it, and is it still there?"""

@@ -1,0 +1,132 @@
+"""The ledger: which owner was running when each suspect appeared."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+from pytest_torchguard.model import Owner
+from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
+from pytest_torchguard.system.real import real
+from pytest_torchguard.trackers.base import Facts, Suspect, Tracker
+from pytest_torchguard.trackers.registry import TRACKERS
+from pytest_torchguard.trackers.scene import NOBODY, Scene, Tenure
+
+_REMEMBERED = 10_000
+_PRUNE_EVERY = 4096
+
+
+class Ledger:
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        #: The wider fixtures that are set up, the oldest first.
+        self.fixtures: list[Tenure] = []
+        self._running = [NOBODY]
+        #: What closed owners left behind, to explain later failures with.
+        self._past: collections.deque[Suspect] = collections.deque(maxlen=_REMEMBERED)
+        self._trackers: list[tuple[str, Tracker]] = []
+        self._polling = False
+        with scene.faults.contained(IMPORT_TRACKING):
+            scene.imports.install(self._import_begins)
+        for tracker in TRACKERS:
+            if not all(kind in scene.off for kind in tracker.kinds):
+                with scene.faults.contained(tracker.kinds[0]):
+                    self._trackers.append((tracker.kinds[0], tracker(scene)))
+
+    def poll(self) -> None:
+        """Charge what has appeared since the last poll to its owner."""
+        if self._polling:
+            return
+        self._polling, faults = True, self.scene.faults
+        try:
+            if faults:
+                self.scene.imports.catch_up()
+            for name, tracker in self._trackers:
+                if name in faults:
+                    continue
+                try:
+                    for suspect in tracker.poll():
+                        self.charge(suspect, suspect.birth.tenure)
+                except Exception as error:
+                    faults.record(name, error)
+        finally:
+            self._polling = False
+
+    def charge(self, suspect: Suspect, tenure: Tenure) -> None:
+        if tenure.open:
+            suspect.birth.tenure = tenure
+            tenure.suspects.append(suspect)
+            if len(tenure.suspects) % _PRUNE_EVERY == 0:  # a server fixture sees connections come and go
+                tenure.suspects = self._worth_keeping(tenure.suspects)
+
+    def enter(self, tenure: Tenure) -> None:
+        self.poll()
+        self._running.append(tenure)
+        self.scene.current, self.scene.runner = tenure, real.get_ident()
+
+    def leave(self, tenure: Tenure, *, polled: bool = False) -> None:
+        if not polled:
+            self.poll()
+        if tenure in self._running:
+            self._running.remove(tenure)
+        self.scene.current = self._running[-1]
+
+    @contextlib.contextmanager
+    def running(self, tenure: Tenure) -> Iterator[None]:
+        self.enter(tenure)
+        try:
+            yield
+        finally:
+            self.leave(tenure)
+
+    def close(self, tenure: Tenure) -> None:
+        tenure.open, tenure.roots = False, list
+        if tenure.suspects:
+            self._past += self._worth_keeping(tenure.suspects)
+            tenure.suspects = []
+
+    def _worth_keeping(self, suspects: list[Suspect]) -> list[Suspect]:
+        return [suspect for suspect in suspects if not suspect.held or self.is_alive(suspect)]
+
+    def _import_begins(self, module: str) -> Callable[[], None] | None:
+        """What a module makes while it is imported is its own."""
+        scene = self.scene
+        outside = scene.current.owner.type not in ("test", "fixture")
+        if outside or self._polling or real.get_ident() != scene.runner:
+            return None
+        tenure = Tenure(Owner("collection", f"import {module}"))
+        self.enter(tenure)
+
+        def end() -> None:
+            self.leave(tenure)
+            self.close(tenure)
+
+        return end
+
+    def known(self) -> list[Suspect]:
+        """Every suspect of every owner, roughly the oldest first."""
+        tenures = dict.fromkeys([*self.fixtures, *self._running])
+        return [*self._past, *(suspect for tenure in tenures for suspect in tenure.suspects)]
+
+    def is_alive(self, suspect: Suspect) -> bool:
+        try:
+            return suspect.kind not in self.scene.faults and suspect.alive()
+        except Exception as error:
+            self.scene.faults.record(suspect.kind, error)
+            return False
+
+    def alive(self, suspects: Iterable[Suspect]) -> list[Suspect]:
+        return [suspect for suspect in suspects if self.is_alive(suspect)]
+
+    def describe(self, suspect: Suspect) -> Facts | None:
+        with self.scene.faults.contained(suspect.kind):
+            return suspect.describe()
+        return None
+
+    def levels(self) -> dict[str, int]:
+        levels = {}
+        for kind, gauge in self.scene.gauges.items():
+            with self.scene.faults.contained(kind):
+                levels[kind] = gauge()
+        return levels

@@ -1,0 +1,79 @@
+"""Reading and checking the settings."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+import pytest
+
+from pytest_torchguard.plugin.options import ini_value
+from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.policy.rules import Rule, parse_rules
+from pytest_torchguard.policy.settings import Settings, parse_seconds, parse_switch
+
+
+def read_settings(config: pytest.Config, options: argparse.Namespace) -> Settings:
+    def flag(name: str) -> object:
+        return getattr(options, f"torchguard_{name}", None)
+
+    def place(name: str) -> str:
+        return f"{config.inipath.name}: {name}" if config.inipath else name
+
+    def seconds(name: str) -> float:
+        value = ini_value(config, f"torchguard_{name}")
+        return getattr(Settings, name) if value == "" else parse_seconds(value, place(f"torchguard_{name}"))
+
+    def rules(name: str) -> tuple[Rule, ...]:
+        value = ini_value(config, name)
+        return parse_rules(map(str, value if isinstance(value, list) else [value]), place(name))
+
+    def flag_path(name: str, *, written: bool = True) -> Path | None:
+        value = flag(name)
+        start = config.invocation_params.dir
+        return None if value is None else _path(str(value), start, f"--torchguard-{name}", written)
+
+    updating = bool(flag("update_baseline"))
+    baseline = flag_path("baseline", written=updating)
+    if baseline is None and (value := ini_value(config, "torchguard_baseline")):
+        start = config.inipath.parent if config.inipath else config.invocation_params.dir
+        baseline = _path(str(value).strip("'\""), start, place("torchguard_baseline"), updating)
+    if updating and baseline is None:
+        raise BadInput("--torchguard-update-baseline needs --torchguard-baseline=PATH or torchguard_baseline.")
+    json, html = flag_path("json"), flag_path("html")
+    paths = [path.resolve() for path in (json, html, baseline) if path]
+    if len(set(paths)) < len(paths):
+        raise BadInput("--torchguard-json, --torchguard-html and the baseline each need a file of their own.")
+    in_ini = parse_switch(ini_value(config, "torchguard") or False, place("torchguard"))
+    return Settings(
+        root=config.rootpath,
+        guard_all=bool(getattr(options, "torchguard", None)) or in_ini,
+        report_only=bool(flag("report_only")),
+        strict=bool(flag("strict")),
+        isolate=bool(flag("isolate")),
+        verbose=getattr(options, "verbose", 0) > 0,
+        json=json,
+        html=html,
+        baseline=baseline,
+        update_baseline=updating,
+        allow=rules("torchguard_allow"),
+        warn=rules("torchguard_warn"),
+        grace=seconds("grace"),
+        exit_timeout=seconds("exit_timeout"),
+        bisect_budget=seconds("bisect_budget"),
+    )
+
+
+def _path(text: str, start: Path, place: str, written: bool) -> Path:
+    path = start / os.path.expanduser(os.path.expandvars(text.strip()))
+    if not text.strip() or path.is_dir() or text.endswith("/"):
+        raise BadInput(f"{place}: expected a file, but {text!r} is a folder.")
+    if written and path.suffix == ".py":
+        raise BadInput(f"{place}: will not overwrite {text!r}. Give the file's name as in {place}=PATH.")
+    nearest = next(parent for parent in path.parents if parent.exists())
+    if written and not nearest.is_dir():
+        raise BadInput(f"{place}: can't write {text!r}, because {nearest} is not a folder.")
+    if written and not os.access(path if path.exists() else nearest, os.W_OK):
+        raise BadInput(f"{place}: can't write {text!r}: permission denied.")
+    return path

@@ -1,0 +1,140 @@
+"""Fixtures that are wider than one test, as owners."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+import pytest
+
+from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.plugin import internals
+from pytest_torchguard.plugin.judge import Judge
+from pytest_torchguard.plugin.leftovers import PytestLeftovers
+from pytest_torchguard.policy.settings import Guarding
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.trackers.scene import Tenure
+
+__tracebackhide__ = True
+
+_XUNIT = re.compile(r"_+(?:xunit|unittest)_(setup_module|setup_class|setUpClass)_fixture")
+
+
+def code_of(function: Any) -> CodeType | None:
+    with contextlib.suppress(ValueError):
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return code if isinstance(code, CodeType) else None
+    return None
+
+
+@dataclass
+class _Fixture:
+    tenure: Tenure
+    name: str
+    code: CodeType | None
+    #: What the guarded tests that used it allow, taken together.
+    guarding: Guarding | None = None
+    failed: bool = False
+    user_raised: bool = False
+
+
+class WiderFixtures:
+    def __init__(self, judge: Judge, before_teardown: Callable[[], pytest.Item | None]) -> None:
+        """`before_teardown` judges the test that is being torn down, if there is one, and returns it."""
+        self._judge = judge
+        self._ledger = judge.ledger
+        self._before_teardown = before_teardown
+        self._live: dict[object, _Fixture] = {}
+        self.interrupted = False
+        self.judged: set[str] = set()
+        #: Findings that no report has carried yet.
+        self.findings: list[Finding] = []
+        # No hook runs before a fixture's teardown, or after pytest has let go of its value.
+        self._ledger.scene.patches.wrap(internals.fixture_type(), "finish", self._wrap_finish)
+
+    @property
+    def names(self) -> list[str]:
+        return [fixture.name for fixture in self._live.values()]
+
+    def _owner(self, definition: Any, node: Any, code: CodeType | None) -> Owner:
+        if xunit := _XUNIT.match(definition.argname):
+            module = vars(node.obj) if xunit[1] == "setup_module" else {}
+            return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
+        file = self._ledger.scene.places.short(code.co_filename) if code else definition.baseid
+        return Owner("fixture", f"{file}::{definition.argname}")
+
+    @contextlib.contextmanager
+    def setting_up(self, definition: Any, request: pytest.FixtureRequest) -> Iterator[None]:
+        code = code_of(definition.func)
+        tenure = Tenure(self._owner(definition, request.node, code))
+        tenure.guarded = self._ledger.scene.current.guarded
+        test_class = request.cls if request.scope == "class" else None
+        tenure.roots = lambda: [*internals.fixture_holdings(definition), *_class_data(test_class)]
+        fixture = self._live[definition] = _Fixture(tenure, definition.argname, code)
+        try:
+            with self._ledger.running(tenure):
+                yield
+        except BaseException:
+            fixture.failed = True
+            raise
+        finally:
+            self._ledger.fixtures.append(tenure)
+
+    def used_by(self, item: pytest.Item, guarding: Guarding | None, *, raised: bool) -> None:
+        used = internals.fixtures_used(item) if self._live else ()
+        for fixture in self._live.values():
+            if fixture.name in used:
+                fixture.user_raised |= raised
+                if guarding and guarding is not fixture.guarding:
+                    fixture.tenure.guarded = True
+                    fixture.guarding = _together(fixture.guarding or guarding, guarding)
+
+    def _wrap_finish(self, finish: Call) -> Call:
+        def wrapper(definition: Any, *args: Any, **kwargs: Any) -> None:
+            fixture = self._live.get(definition)
+            if fixture is None or not self._ledger.scene.patches.active:
+                finish(definition, *args, **kwargs)
+                return
+            item = self._before_teardown()
+            del self._live[definition]
+            self._ledger.enter(fixture.tenure)
+            try:
+                finish(definition, *args, **kwargs)
+            except BaseException:
+                fixture.failed = True
+                raise
+            finally:
+                self._close(fixture, item)
+
+        return wrapper
+
+    def _close(self, fixture: _Fixture, item: pytest.Item | None) -> None:
+        judge, tenure = self._judge, fixture.tenure
+        if tenure in self._ledger.fixtures:
+            self._ledger.fixtures.remove(tenure)
+        if fixture.guarding and not self.interrupted:
+            if not fixture.failed:
+                self.judged.add(tenure.owner.name)
+            if judge.is_suspicious(tenure):
+                leftovers = PytestLeftovers(item, self.names, raised=fixture.failed or fixture.user_raised)
+                for finding in judge.findings(tenure, judge.terms(tenure, fixture.guarding, leftovers, fixture.code)):
+                    self.findings.append(judge.policy.conclude(finding, failed_anyway=fixture.failed))
+        self._ledger.leave(tenure)
+        self._ledger.close(tenure)
+
+
+def _class_data(cls: type | None) -> list[object]:
+    """Like setUpClass, a class fixture keeps things on the class."""
+    return list(vars(cls).values()) if cls else []
+
+
+def _together(first: Guarding, second: Guarding) -> Guarding:
+    if first == second:
+        return second
+    graces = [grace for grace in (first.grace, second.grace) if grace is not None]
+    return replace(first, allow=tuple(dict.fromkeys(first.allow + second.allow)), grace=max(graces, default=None))

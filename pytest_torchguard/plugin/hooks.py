@@ -1,0 +1,117 @@
+"""The plugin that pytest loads. Until a run turns out to use it, it imports next to nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_torchguard.plugin import options
+from pytest_torchguard.plugin.foresight import marks_in_sight
+
+if TYPE_CHECKING:
+    from pytest_torchguard.plugin.activation import Activation
+    from pytest_torchguard.plugin.leak_guard import LeakGuard
+    from pytest_torchguard.plugin.startup import Start
+
+_START: pytest.StashKey[Start | None] = pytest.StashKey()
+_ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
+_MARK = (
+    "torchguard(allow=(), reason=None, cpu_only=False, isolate=False, grace=None, enabled=True): "
+    "fail this test if it leaves a resource behind."
+)
+
+
+def _is_off(config: pytest.Config) -> bool:
+    return config.getoption("torchguard", None) is False
+
+
+def _activate(config: pytest.Config) -> Activation:
+    if _ACTIVATION not in config.stash:
+        from pytest_torchguard.plugin.activation import Activation
+
+        if start := config.stash.get(_START, None):
+            folder, unwatched = start.folder, start.unwatched
+        elif _START in config.stash:
+            folder, unwatched = None, "the marks could not be seen before collection. Pass --torchguard"
+        else:
+            folder, unwatched = None, "the plugin was loaded by pytest_plugins. Pass -p torchguard"
+        config.stash[_ACTIVATION] = Activation(config, folder, unwatched)
+    return config.stash[_ACTIVATION]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # before capture and coverage start
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
+    config, known = early_config, early_config.known_args_namespace
+    config.stash[_START] = None
+    if known.torchguard is not False:
+        certain = bool(known.torchguard) or "_PYTEST_TORCHGUARD_FOLDER" in os.environ
+        marks = certain or marks_in_sight(config, known)
+        if marks or options.is_configured(config, known):
+            from pytest_torchguard.plugin.startup import start
+
+            config.stash[_START] = start(config, marks)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    if (start := config.stash.get(_START, None)) and start.replaying:
+        from pytest_torchguard.plugin.replaying import neutralise
+
+        neutralise(config.option)
+    status = yield
+    if _ACTIVATION in config.stash:
+        config.stash[_ACTIVATION].take_leave(int(status or 0))
+    return status
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", _MARK)
+    if not _is_off(config) and (config.stash.get(_START, None) or options.is_configured(config, config.option)):
+        _activate(config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
+    if not _is_off(config):  # only the workers will see the marks
+        _activate(config).watch_workers(specs)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    config = session.config
+    expected = config.stash.get(_START, None) and _ACTIVATION in config.stash
+    if expected and not config.pluginmanager.has_plugin("dsession"):
+        config.stash[_ACTIVATION].start_guard()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config = session.config
+    if not _is_off(config) and (_ACTIVATION in config.stash or any(map(_asks_for_guard, session.items))):
+        _activate(config).read_marks(session.items)
+
+
+def _asks_for_guard(item: pytest.Item) -> bool:
+    return bool(item.get_closest_marker("torchguard")) or "leak_guard" in getattr(item, "fixturenames", ())
+
+
+@pytest.fixture
+def leak_guard(request: pytest.FixtureRequest) -> LeakGuard:
+    """Guards the test, and offers block(), assert_steady() and findings() for checks inside it."""
+    from pytest_torchguard.plugin.leak_guard import LeakGuard
+
+    activation = request.config.stash.get(_ACTIVATION, None)
+    guard = activation.guard if activation else None
+    if not _is_off(request.config) and "leak_guard" not in request.node.fixturenames:
+        if guard is None:
+            pytest.fail("leak_guard was asked for too late. Name it as an argument of the test.", pytrace=False)
+        guard.ask_for_guard()
+    return LeakGuard(guard)

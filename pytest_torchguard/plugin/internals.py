@@ -1,0 +1,105 @@
+"""Every private API of pytest, pluggy and xdist that we use. `tests/plugin/test_internals.py` pins each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+def running_config() -> pytest.Config | None:
+    return getattr(pytest.mark, "_config", None)
+
+
+def raw_ini_value(config: pytest.Config, name: str) -> object:
+    values: Any = getattr(config, "_inicfg", None) or getattr(config, "inicfg", {})
+    return getattr(values[name], "value", values[name])
+
+
+def fixture_type() -> type:
+    from _pytest.fixtures import FixtureDef
+
+    return FixtureDef
+
+
+def fixture_holdings(fixture: Any) -> list[object]:
+    """A fixture's value and finalizers. A yield fixture's finalizer holds its locals."""
+    return [fixture.cached_result, *getattr(fixture, "_finalizers", ())]
+
+
+def fixtures_used(item: pytest.Item) -> list[str]:
+    """It includes those asked for by `getfixturevalue`."""
+    return getattr(getattr(item, "_request", None), "fixturenames", None) or getattr(item, "fixturenames", [])
+
+
+def instance_of(item: pytest.Item) -> object:
+    """`item.instance`, without making a new one."""
+    return vars(item).get("_instance", getattr(vars(item).get("_obj"), "__self__", None))
+
+
+def forget_instance(item: pytest.Item) -> None:
+    """pytest does the same for a unittest class, and makes a new instance if one is needed."""
+    vars(item).pop("_instance", None)
+    vars(item)["_obj"] = None
+
+
+def captured_log_records(item: pytest.Item) -> list[list[Any]]:
+    with contextlib.suppress(ImportError):
+        from _pytest.logging import caplog_records_key
+
+        return list(item.stash.get(caplog_records_key, {}).values())
+    return []
+
+
+def last_failed_file(config: pytest.Config) -> Path | None:
+    folder: Path | None = getattr(getattr(config, "cache", None), "_cachedir", None)
+    return folder and folder / "v/cache/lastfailed"
+
+
+def extend_worker_exit_time(config: pytest.Config, seconds: float) -> None:
+    """xdist kills a worker 10 s into its exit, and reads no status."""
+    nodes = getattr(config.pluginmanager.get_plugin("dsession"), "nodemanager", None)
+    if nodes is not None:
+        nodes.EXIT_TIMEOUT = seconds
+
+
+class ReportGate:
+    """Holds a passed report back until the verdict, so that a leak is one FAILED and not an ERROR too.
+
+    No hook can cancel a call, and owning `pytest_runtest_protocol` would break pytest-rerunfailures.
+    """
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._report: pytest.TestReport | None = None
+        self._deliver: Callable[[], object] | None = None
+        hook: Any = config.hook.pytest_runtest_logreport
+        execute: Any = getattr(hook, "_hookexec", None)
+        self.works = execute is not None
+
+        def gate(name: str, plugins: object, arguments: dict[str, object], *rest: object) -> object:
+            if arguments["report"] is not self._report:
+                return execute(name, plugins, arguments, *rest)
+            self._deliver = functools.partial(execute, name, plugins, arguments, *rest)
+            return []
+
+        if self.works:
+            hook._hookexec = gate
+            config.add_cleanup(lambda: setattr(hook, "_hookexec", execute))
+
+    def hold(self, report: pytest.TestReport) -> None:
+        if self.works:
+            self.release()
+            self._report = report
+
+    @property
+    def held(self) -> pytest.TestReport | None:
+        return self._report
+
+    def release(self) -> None:
+        deliver, self._deliver, self._report = self._deliver, None, None
+        if deliver:
+            deliver()

@@ -1,0 +1,68 @@
+"""The `torchguard` mark."""
+
+from __future__ import annotations
+
+import warnings
+
+import pytest
+
+from pytest_torchguard.plugin.internals import running_config
+from pytest_torchguard.policy.errors import BadInput, did_you_mean
+from pytest_torchguard.policy.rules import Rule, parse_rules
+from pytest_torchguard.policy.settings import Guarding, Settings, parse_seconds
+
+_SWITCHES = ("cpu_only", "isolate", "enabled")
+_ARGUMENTS = ("allow", "reason", "grace", *_SWITCHES)
+_PLAIN = Guarding()
+
+
+def decorator() -> pytest.MarkDecorator:
+    config = running_config()
+    if config and not config.pluginmanager.has_plugin("pytest_torchguard.plugin.hooks"):
+        message = "pytest-torchguard is not loaded, so marked tests run unguarded. Pass -p torchguard."
+        warnings.warn(pytest.PytestWarning(message), stacklevel=3)
+    return pytest.mark.torchguard
+
+
+def guarding_of(item: pytest.Item, settings: Settings) -> Guarding | None:
+    """What the marks on a test, its class and its module say. None if it is not guarded."""
+    marks = list(item.iter_markers_with_node("torchguard"))
+    if not marks and not settings.isolate:
+        return _PLAIN if settings.guard_all or "leak_guard" in getattr(item, "fixturenames", ()) else None
+    allow: list[Rule] = []
+    closest: dict[str, object] = {}
+    for node, mark in marks:
+        place = f"{node.nodeid or item.nodeid}: @torchguard"
+        _check(mark, place)
+        rules = mark.kwargs.get("allow") or ()
+        allow += parse_rules([rules] if isinstance(rules, str) else rules, place, mark.kwargs.get("reason"))
+        closest = {**mark.kwargs, **closest}
+    asked = marks or settings.guard_all or "leak_guard" in getattr(item, "fixturenames", ())
+    if not asked or not closest.get("enabled", True):
+        return None
+    grace = closest.get("grace")
+    return Guarding(
+        allow=tuple(allow),
+        grace=None if grace is None else parse_seconds(grace, item.nodeid),
+        cpu_only=bool(closest.get("cpu_only")),
+        isolate=bool(closest.get("isolate", settings.isolate)),
+    )
+
+
+def _check(mark: pytest.Mark, place: str) -> None:
+    if mark.args:
+        raise BadInput(f"{place} takes keyword arguments only. Did you mean allow={mark.args[0]!r}?")
+    for name, value in mark.kwargs.items():
+        if name not in _ARGUMENTS:
+            raise BadInput(f"{place} has no argument {name!r}. {did_you_mean(name, _ARGUMENTS)}")
+        if name in _SWITCHES and not isinstance(value, bool):
+            raise BadInput(f"{place}: {name} must be True or False, not {value!r}")
+        if value is None:
+            continue
+        if name == "grace":
+            parse_seconds(value, f"{place}: grace")
+        if name == "reason" and not isinstance(value, str):
+            raise BadInput(f"{place}: reason must be a string, not {value!r}")
+        rules = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+        if name == "allow" and not all(isinstance(rule, str) for rule in rules):
+            raise BadInput(f"{place}: allow must be a rule such as 'thread:wandb-*', or a list, not {value!r}")

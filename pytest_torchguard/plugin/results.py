@@ -1,0 +1,125 @@
+"""Gathering what the tests' processes found, in the process that reports: the only one, or xdist's controller."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from pytest_torchguard.model import KINDS, Owner, Plain, Run, Sample, from_plain
+from pytest_torchguard.plugin.options import flags_given
+from pytest_torchguard.policy.baseline import owner_key
+from pytest_torchguard.policy.staleness import Extent, reconcile
+from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.report.files import write_reports
+from pytest_torchguard.report.github import annotation_lines
+from pytest_torchguard.report.summary import fault_lines, summary
+from pytest_torchguard.shutdown.records import Folder
+from pytest_torchguard.system.faults import Faults
+
+_RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class Results:
+    def __init__(self, config: pytest.Config, policy: Policy, folder: Folder | None, unwatched: str) -> None:
+        """`folder` is the watcher's. If there is none, `unwatched` says why."""
+        self._config = config
+        self._policy = policy
+        self._settings = policy.settings
+        self._folder = folder
+        self._faults = Faults()
+        self._extent = Extent()
+        self._guarded: set[str] = set()
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self.run = Run(faults=self._faults)
+        self.unwatched = unwatched
+        self.local_news: Callable[[], Plain] = dict
+        write_reports(self.run, self._settings)  # so that not even a crash leaves the last run's
+
+    def _take(self, news: Plain) -> list[int]:
+        """Returns the places of its findings in the run's list."""
+        self._faults.update(news.get("faults", ()))
+        # Each rerun and each worker may tell of the same leak.
+        known, numbers = self._numbers, {}
+        findings = [from_plain(plain) for plain in news.get("findings", ())]
+        for finding in [finding for finding in findings if finding.identity not in known]:
+            numbers[finding.identity] = len(self.run.findings)
+            self.run.findings.append(finding)
+            if self._folder and (self._settings.json or self._settings.html):
+                with contextlib.suppress(OSError):  # only needed if this process crashes
+                    self._folder.post("findings", finding)
+        known.update(numbers)
+        return [known[finding.identity] for finding in findings]
+
+    def _take_closing(self, news: Plain) -> None:
+        self._take(news)
+        extent = self._extent
+        extent.fixtures_judged.update(news.get("fixtures", ()))
+        if "cases" in news:
+            extent.cases, extent.members = news["cases"], news["members"]
+            extent.whole_suite_collected = news["whole_suite"]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when != "teardown" or not (news := vars(report).pop("torchguard", None)):
+            return
+        nodeid = report.nodeid
+        if "passed" in news:
+            self._guarded.add(nodeid)
+            if news["passed"] and self._settings.baseline:
+                self._extent.passed[owner_key(Owner("test", nodeid))].add(nodeid)
+            if len(news) == 1:
+                return
+        numbers = self._take(news)
+        if "levels" in news:
+            self.run.samples.append(Sample(getattr(report, "worker_id", "pytest"), nodeid, news["levels"], numbers))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._take_closing(getattr(node, "workeroutput", {}).get("torchguard", {}))
+
+    @property
+    def any_guarded_ran(self) -> bool:
+        return bool(self._guarded)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # after the last teardown, before the terminal's summary
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        try:
+            return (yield)
+        finally:
+            self._finish(session)
+
+    def _finish(self, session: pytest.Session) -> None:
+        run, settings = self.run, self._settings
+        self._take_closing(self.local_news())
+        run.guarded, run.complete = len(self._guarded), session.exitstatus in _RAN_TO_ITS_END
+        if run.guarded:
+            kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
+            with self._faults.contained("the baseline"):
+                run.stale = reconcile(self._policy.baseline, run.findings, kinds, self._extent, settings)
+        write_reports(run, settings)
+        strict = settings.strict and not settings.report_only and bool(run.stale or run.faults)
+        if session.exitstatus == pytest.ExitCode.OK and (strict or any(map(self._policy.fails, run.findings))):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self._folder:
+            with self._faults.contained("exit"):
+                self._folder.post("run", (run, self._extent))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        run, lines = self.run, []
+        if not run.guarded:
+            lines = list(fault_lines(run.faults))
+            if flags_given(self._config.option) and not self._config.getoption("collectonly"):
+                lines.append("torchguard: no test was guarded. Pass --torchguard, or mark tests with @torchguard.")
+        else:
+            terminalreporter.write_sep("=", "torchguard")
+            with self._faults.contained("the summary"):
+                lines += summary(run, self._settings)
+            with self._faults.contained("annotations"):
+                lines += annotation_lines(run.findings, self._settings)
+            lines += fault_lines(run.faults)
+            if self.unwatched:
+                lines.append(f"torchguard: interpreter exit was not watched: {self.unwatched}")
+        for line in lines:
+            terminalreporter.write_line(line)

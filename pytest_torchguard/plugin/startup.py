@@ -1,0 +1,45 @@
+"""What must be decided before any conftest is imported: whether this run gets a watcher."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import pytest
+
+from pytest_torchguard.plugin import watching
+from pytest_torchguard.plugin.configuration import read_settings
+from pytest_torchguard.plugin.replaying import neutralise
+from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.shutdown.records import FOLDER_VARIABLE, Folder
+
+
+class Start(NamedTuple):
+    """It exists if tests are likely to be guarded. Tracking then starts before collection."""
+
+    folder: Folder | None = None
+    unwatched: str = ""
+    replaying: bool = False
+
+
+def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
+    options = config.known_args_namespace
+    if path := os.environ.pop(FOLDER_VARIABLE, None):
+        folder = Folder(path)
+        if replaying := folder.last("order") is not None:
+            neutralise(options)
+        return Start(folder, replaying=replaying)
+    try:
+        settings = read_settings(config, options)
+    except BadInput:
+        return None  # it is read again, and reported, once all options are known
+    if not (settings.guard_all or marks_in_sight) or not watching.runs_tests(options):
+        return None
+    if unwatched := watching.why_unwatchable(config, settings):
+        return Start(unwatched=unwatched)
+    from pytest_torchguard.shutdown.watcher import watch_this_run
+
+    try:
+        return Start(watch_this_run())
+    except OSError as error:
+        return Start(unwatched=f"the watcher could not start: {error}")

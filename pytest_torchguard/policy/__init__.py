@@ -1,0 +1,1 @@
+"""Fail, warn or accept?"""

@@ -1,0 +1,65 @@
+"""What the user has asked for, for the run and for one test."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_torchguard.model import KINDS
+from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.policy.rules import Rule
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path
+    guard_all: bool = False
+    report_only: bool = False
+    strict: bool = False
+    isolate: bool = False
+    verbose: bool = False
+    json: Path | None = None
+    html: Path | None = None
+    baseline: Path | None = None
+    update_baseline: bool = False
+    allow: tuple[Rule, ...] = ()
+    warn: tuple[Rule, ...] = ()
+    grace: float = 2
+    exit_timeout: float = 60
+    bisect_budget: float = 300
+
+    @property
+    def off(self) -> frozenset[str]:
+        """The kinds that a bare rule in the ini file switches off."""
+        bare = {rule.kind for rule in self.allow if rule.name is None and rule.file is None}
+        return frozenset(KINDS if "*" in bare else bare)
+
+
+@dataclass(frozen=True)
+class Guarding:
+    """What the marks say about one guarded test."""
+
+    allow: tuple[Rule, ...] = ()
+    grace: float | None = None
+    cpu_only: bool = False
+    isolate: bool = False
+
+
+def parse_seconds(value: object, place: str) -> float:
+    if isinstance(value, (str, int, float)) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            seconds = float(value.strip().strip("'\"") if isinstance(value, str) else value)
+            if seconds >= 0 and math.isfinite(seconds):
+                return seconds
+    raise BadInput(f"{place}: expected a number of seconds, 0 or more, such as 2 or 0.5, not {value!r}")
+
+
+def parse_switch(value: object, place: str) -> bool:
+    word = str(value).strip().strip("'\"").lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise BadInput(f"{place}: expected true or false, not {value!r}")

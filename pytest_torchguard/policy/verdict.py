@@ -1,0 +1,52 @@
+"""A finding's severity, from rules, the baseline and the flags."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pytest_torchguard.model import Finding
+from pytest_torchguard.policy.baseline import Baseline, read_baseline
+from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.policy.rules import Rule
+from pytest_torchguard.policy.settings import Settings
+
+RECORDED = "added to the baseline"
+FAILED_ANYWAY = ("only warns", "it has failed for another reason")
+
+
+class Policy:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.baseline = Baseline()
+        if path := settings.baseline:
+            if path.exists():
+                self.baseline = read_baseline(path)
+            elif not settings.update_baseline:
+                raise BadInput(f"{path}: no such baseline. Create it with --torchguard-update-baseline.")
+
+    def decide(self, finding: Finding, allow: Iterable[Rule] = ()) -> Finding:
+        root = self.settings.root.as_posix()
+        for rule in (*allow, *self.settings.allow):
+            if rule.matches(finding, root):
+                return replace(finding, severity="accepted", reason=rule.reason or f"allowed by {rule}")
+        if self.baseline.matching(finding):
+            return replace(finding, severity="accepted", reason="in the baseline")
+        if any(rule.matches(finding, root) for rule in self.settings.warn):
+            return replace(finding, severity="warn")
+        return finding
+
+    def conclude(self, finding: Finding, *, failed_anyway: bool = False) -> Finding:
+        """The last word, once it is known how the test itself ended."""
+        settings = self.settings
+        if finding.severity == "accepted":
+            return finding
+        if settings.update_baseline:
+            return replace(finding, severity="accepted", reason=RECORDED)
+        if failed_anyway:
+            details = tuple(detail for detail in finding.details if detail[0] != FAILED_ANYWAY[0])
+            return replace(finding, severity="warn", details=(*details, FAILED_ANYWAY))
+        return replace(finding, severity="fail") if settings.strict and not settings.report_only else finding
+
+    def fails(self, finding: Finding) -> bool:
+        return finding.severity == "fail" and not self.settings.report_only

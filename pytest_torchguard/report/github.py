@@ -1,0 +1,39 @@
+"""GitHub Actions annotations."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pytest_torchguard.model import Finding
+from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.report.advice import fix_for
+from pytest_torchguard.report.message import printable
+
+
+def _data(text: str) -> str:
+    return "%0A".join(printable(line).replace("%", "%25") for line in text.split("\n"))
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")
+
+
+def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterator[str]:
+    if os.environ.get("GITHUB_ACTIONS") != "true":
+        return
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE", settings.root))
+    for finding in findings:
+        if finding.severity != "fail":
+            continue
+        properties = {}
+        file, line = finding.origin[:2] if finding.origin else (finding.owner.name.partition("::")[0], 0)
+        path = settings.root / file
+        if path.is_file() and path.is_relative_to(workspace):
+            properties["file"] = path.relative_to(workspace).as_posix()
+            properties |= {"line": str(line)} if line else {}
+        properties["title"] = f"torchguard[{finding.kind}]"
+        listed = ",".join(f"{name}={_property(value)}" for name, value in properties.items())
+        text = f"{finding.owner.name}: {finding.summary}\n{fix_for(finding)}"
+        yield f"::{'warning' if settings.report_only else 'error'} {listed}::{_data(text)}"

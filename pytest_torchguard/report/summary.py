@@ -1,0 +1,74 @@
+"""The closing summary, which stays short however many findings there are."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from pytest_torchguard.model import Finding, Run, counted
+from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.policy.verdict import FAILED_ANYWAY
+from pytest_torchguard.report.message import message, place, printable
+
+_GROUPS_SHOWN = 10
+_MESSAGES_SHOWN = 3
+
+
+def by_origin(findings: list[Finding]) -> list[list[Finding]]:
+    """Findings that one fix would clear, failures first and then the largest group."""
+    groups: dict[object, list[Finding]] = collections.defaultdict(list)
+    for finding in findings:
+        groups[finding.severity, finding.kind, finding.filled_at or finding.origin or finding.subject].append(finding)
+    return sorted(groups.values(), key=lambda group: (group[0].severity != "fail", -len(group)))
+
+
+def _tally(findings: list[Finding], noun: str) -> str:
+    kinds = collections.Counter(finding.kind for finding in findings).most_common()
+    return f"{counted(len(findings), noun)} ({', '.join(f'{count} {kind}' for kind, count in kinds)})"
+
+
+def totals(run: Run, settings: Settings) -> str:
+    parts = [f"{counted(run.guarded, 'test')} guarded"]
+    for severity, noun in ("fail", "leak"), ("warn", "warning"), ("accepted", "accepted finding"):
+        if findings := [finding for finding in run.findings if finding.severity == severity]:
+            parts.append(_tally(findings, noun))
+    if not run.findings:
+        parts.append("no leaks")
+    return ", ".join(parts) + ("; report only" if settings.report_only else "")
+
+
+def _group_line(group: list[Finding]) -> str:
+    first = group[0]
+    owners = list(dict.fromkeys(finding.owner.name for finding in group))
+    who = owners[0] + (f" and {len(owners) - 1} more" if len(owners) > 1 else "")
+    origin = first.filled_at or first.origin
+    where = place(origin) if origin else first.subject.replace("_", " ")
+    return printable(f"{len(group):>5} {first.severity} {first.kind} at {where}: {who}")
+
+
+def stale_lines(stale: list[str]) -> Iterator[str]:
+    if stale:
+        yield f"{counted(len(stale), 'stale baseline entry')}; remove with --torchguard-update-baseline:"
+        yield from (printable(f"    {entry}") for entry in stale[:_GROUPS_SHOWN])
+        if len(stale) > _GROUPS_SHOWN:
+            yield f"    and {len(stale) - _GROUPS_SHOWN} more"
+
+
+def fault_lines(faults: dict[str, str]) -> Iterator[str]:
+    for check, fault in faults.items():
+        yield printable(f"torchguard: switched off {check} after a fault: {fault}")
+
+
+def summary(run: Run, settings: Settings) -> Iterator[str]:
+    groups = by_origin([finding for finding in run.findings if finding.severity != "accepted"])
+    # A failure has had its message under the test's name. The others have had none yet.
+    untold = [group[0] for group in groups if settings.report_only or group[0].severity == "warn"]
+    untold = [finding for finding in untold if FAILED_ANYWAY not in finding.details]
+    for finding in untold if settings.verbose else untold[:_MESSAGES_SHOWN]:
+        yield from (printable(finding.owner.name), message(finding, settings), "")
+    yield f"torchguard: {totals(run, settings)}"
+    shown = groups if settings.verbose else groups[:_GROUPS_SHOWN]
+    yield from map(_group_line, shown)
+    if len(shown) < len(groups):
+        yield f"      and {counted(len(groups) - len(shown), 'more origin')}; -v shows all"
+    yield from stale_lines(run.stale)

@@ -1,0 +1,1 @@
+"""Judging interpreter exit from outside, and naming the test that broke it."""

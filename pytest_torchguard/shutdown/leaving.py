@@ -1,0 +1,67 @@
+"""The watched process's part: from the moment that its exit begins, it lets the watcher listen."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+from pytest_torchguard.shutdown.records import Farewell, Folder
+from pytest_torchguard.system.real import real
+
+
+def dump_signal() -> int:
+    return signal.SIGRTMAX - 1
+
+
+def take_leave(folder: Folder, farewell: Farewell) -> None:
+    folder.post("farewell", farewell)
+    pid = real.getpid()
+
+    def exit_begins() -> None:
+        if real.getpid() != pid:
+            return
+        try:
+            faulthandler.register(dump_signal(), folder.open_to_append("stacks"))
+            _record_ignored_errors(folder.open_to_append("errors"))
+            # Only now does stderr stop being the terminal. The file's appearance starts the exit clock.
+            os.dup2(folder.open_to_append("stderr"), 2)
+        except OSError:
+            pass  # out of descriptors: the exit status is still judged
+
+    # Unlike atexit, this runs before Python joins non-daemon threads. An xdist worker may idle until then.
+    register = getattr(threading, "_register_atexit", None)
+    register(exit_begins) if register else exit_begins()
+
+
+def _record_ignored_errors(fd: int) -> None:
+    # These run while the interpreter empties its modules, so they use no global and no builtin.
+    write, identity, text, anything = real.write, id, str, BaseException
+    unraisable_hook, except_hook = sys.unraisablehook, sys.excepthook
+
+    def record(at_exit_callback: bool, error: Any, traceback: Any, callback: object) -> None:
+        try:
+            frames: tuple[Any, ...] = ()
+            while traceback is not None:
+                frame, code = traceback.tb_frame, traceback.tb_frame.f_code
+                instance = identity(frame.f_locals.get("self"))
+                frames += ((code.co_filename, traceback.tb_lineno, code.co_name, instance),)
+                traceback = traceback.tb_next
+            entry = at_exit_callback, error.__class__.__name__, text(error), identity(callback), frames
+            write(fd, f"{entry!a}\n".encode())
+        except anything:
+            pass
+
+    def on_unraisable(args: Any) -> None:
+        record("atexit" in (args.err_msg or ""), args.exc_value, args.exc_traceback, args.object)
+        unraisable_hook(args)
+
+    def on_exception(kind: Any, error: Any, traceback: Any) -> None:
+        if traceback is not None and traceback.tb_frame.f_code.co_name == "_exitfunc":  # weakref.finalize
+            record(False, error, traceback.tb_next, None)
+        except_hook(kind, error, traceback)
+
+    sys.unraisablehook, sys.excepthook = on_unraisable, on_exception

@@ -1,0 +1,165 @@
+"""From the symptoms of a bad exit to findings that name its cause."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from pytest_torchguard.model import SESSION, Finding, Owner, Resource, counted
+from pytest_torchguard.policy.baseline import owner_key
+from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.shutdown.records import Farewell, Order, Outcome
+from pytest_torchguard.shutdown.replay import OutOfTime, Replayer
+from pytest_torchguard.shutdown.search import Search
+from pytest_torchguard.shutdown.signatures import HANG, SLOW, Symptom, symptoms
+
+_START_UP = Owner("collection", "a conftest.py or a plugin")
+
+
+def _finding(symptom: Symptom, owner: Owner, *details: tuple[str, str]) -> Finding:
+    signature, clue = symptom.signature, symptom.clue
+    output = ("stacks" if signature is HANG else "output", symptom.output)
+    rows = (output, ("meaning", signature.meaning), *details, ("fix", signature.fix))
+    return Finding(
+        kind="exit",
+        severity="warn" if signature is SLOW else "fail",
+        owner=owner,
+        summary=symptom.summary,
+        subject=signature.name,
+        origin=clue.origin if clue else None,
+        stack=clue.stack if clue else (),
+        resources=(Resource("exit", signature.name),),
+        details=tuple(row for row in rows if row[1]),
+    )
+
+
+class Naming:
+    def __init__(self, policy: Policy, replayer: Replayer, say: Callable[[str], None], replays: bool) -> None:
+        self._policy = policy
+        self._replayer = replayer
+        self._say = say
+        self._replays = replays
+        self._found: dict[tuple[object, Owner], Finding] = {}
+
+    def findings(self, outcomes: list[Outcome]) -> list[Finding]:
+        ended = [(outcome, outcome.farewell) for outcome in outcomes if outcome.farewell]
+        for outcome, farewell in ended:
+            for symptom in symptoms(outcome, self._replayer.places):
+                self._keep(symptom, farewell, self._name(symptom, farewell))
+        with contextlib.suppress(OutOfTime):
+            for _, farewell in ended if self._replays else ():
+                self._isolate(farewell)
+        return list(self._found.values())
+
+    def _keep(self, symptom: Symptom, farewell: Farewell, findings: Iterator[Finding]) -> None:
+        for finding in findings:
+            decided = self._policy.decide(finding, farewell.allow.get(finding.owner.name, ()))
+            self._found.setdefault((symptom.key, finding.owner), self._policy.conclude(decided))
+
+    def _accepted_for(self, symptom: Symptom, farewell: Farewell) -> list[Owner]:
+        """The owners in this process for whom this exit is accepted. It is then taken to be theirs."""
+        policy = self._policy
+        listed = {entry.owner for entry in policy.baseline.entries if entry.kind == "exit"}
+        owners = [
+            SESSION,
+            _START_UP,
+            *(Owner("collection", file) for file in farewell.files if file in listed),
+        ]
+        if policy.decide(_finding(symptom, SESSION)).severity != "accepted":
+            tests = (Owner("test", test) for test in farewell.tests)
+            owners += [test for test in tests if test.name in farewell.allow or owner_key(test) in listed]
+        accepted = [
+            owner
+            for owner in owners
+            if policy.decide(_finding(symptom, owner), farewell.allow.get(owner.name, ())).severity == "accepted"
+        ]
+        return [SESSION] if SESSION in accepted else accepted
+
+    def _name(self, symptom: Symptom, farewell: Farewell) -> Iterator[Finding]:
+        if clue := symptom.clue:
+            tests = [clue.owner.name] if clue.owner.type != "fixture" else [*farewell.files]
+            yield _finding(symptom, clue.owner, ("reproduce", self._replayer.command(tests)))
+        elif accepted := self._accepted_for(symptom, farewell):
+            yield from (_finding(symptom, owner) for owner in accepted)
+        elif any(key == symptom.key and (owner.type != "test" or not farewell.tests) for key, owner in self._found):
+            return  # another worker has shown that no test is needed, or that none can be named
+        elif symptom.signature is SLOW:
+            yield _finding(symptom, SESSION)
+        elif not self._replays or self._policy.settings.bisect_budget == 0:
+            why = "torchguard_bisect_budget is 0" if self._replays else "the run was interrupted"
+            yield _finding(symptom, SESSION, ("not named", f"no test was replayed, because {why}"))
+        else:
+            self._say(f"torchguard: {symptom.summary}. Running tests again to find the cause.")
+            yield from self._search(symptom, farewell)
+
+    def _search(self, symptom: Symptom, farewell: Farewell) -> Iterator[Finding]:
+        def breaks(tests: list[str]) -> bool:
+            what = tests[0] if len(tests) == 1 else counted(len(tests), "test") if tests else "no test"
+            seconds = sum(farewell.tests[test] for test in tests)
+            return _shows(symptom, self._replayer.within_the_suite(Order(tests=tests), what, seconds))
+
+        search = Search(breaks)
+        try:
+            culprits = search.cause(list(farewell.tests), farewell.suspects)
+            why = "it came and went between replays" if search.repeated else "it did not happen again"
+        except OutOfTime:
+            culprits, why = None, "the search was interrupted, or needs more than torchguard_bisect_budget"
+        if culprits is None:
+            ruled_out = "nothing" if search.cleared is None else "collection"
+            if cleared := search.cleared:
+                ruled_out += f", and {counted(len(cleared), 'test')} from {cleared[0]} to {cleared[-1]}"
+            again = ("reproduce", self._replayer.command(farewell.files))
+            yield _finding(symptom, SESSION, ("not named", why), ("ruled out", ruled_out), again)
+        elif culprits:
+            again = self._reproduction(symptom, culprits, farewell)
+            for test in culprits:
+                others = ("only with", "\n".join(other for other in culprits if other != test))
+                yield _finding(symptom, Owner("test", test), others, again)
+        else:
+            yield from self._search_files(symptom, farewell.files)
+
+    def _reproduction(self, symptom: Symptom, tests: list[str], farewell: Farewell) -> tuple[str, str]:
+        with contextlib.suppress(OutOfTime):
+            if not _shows(symptom, self._replayer.alone(tests, "without the other files")):
+                tests = farewell.files  # it also needs what another file does as it is imported
+        return "reproduce", self._replayer.command(tests)
+
+    def _search_files(self, symptom: Symptom, files: list[str]) -> Iterator[Finding]:
+        def breaks(some: list[str]) -> bool:
+            what = f"collecting {counted(len(some), 'file')}"
+            return _shows(symptom, self._replayer.within_the_suite(Order(some, []), what))
+
+        culprits = None
+        with contextlib.suppress(OutOfTime):
+            culprits = Search(breaks).cause(files)
+        unnamed = _START_UP if culprits == [] else Owner("collection", "collection")
+        again = "reproduce", self._replayer.command(culprits or (files if culprits is None else files[:1]))
+        for owner in [Owner("collection", file) for file in culprits or ()] or [unnamed]:
+            yield _finding(symptom, owner, ("needs", "no test, only the imports"), again)
+
+    def _isolate(self, farewell: Farewell) -> None:
+        named = {owner.name for _, owner in self._found}
+        tests = [test for test in farewell.isolated if test not in named]
+        if tests:
+            self._say(f"torchguard: running {counted(len(tests), 'test')} again, each in a fresh interpreter.")
+        for test in tests:
+            limit = 120 + 10 * farewell.tests.get(test, 0)
+            for symptom in self._replayer.alone([test], f"{test} alone", limit):
+                self._keep(symptom, farewell, self._name_isolated(symptom, test, limit))
+
+    def _name_isolated(self, symptom: Symptom, test: str, limit: float) -> Iterator[Finding]:
+        file = test.partition("::")[0]
+        owner = symptom.clue.owner if symptom.clue else Owner("test", test)
+        if any(key == symptom.key and known.name in (file, _START_UP.name) for key, known in self._found):
+            return
+        if symptom.clue is None:
+            imported = self._replayer.within_the_suite(Order([file], []), f"collecting {file}", limit=limit)
+            if _shows(symptom, imported):
+                owner = Owner("collection", file)
+        finding = _finding(symptom, owner, ("reproduce", self._replayer.command([test])))
+        yield replace(finding, summary=f"run alone, {finding.summary}")
+
+
+def _shows(symptom: Symptom, replayed: list[Symptom]) -> bool:
+    return any(other.key == symptom.key for other in replayed)

@@ -1,0 +1,148 @@
+"""The ways in which an exit goes wrong, each with its explanation and its fix."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_torchguard.shutdown.records import Clue, Farewell, IgnoredError, Outcome
+from pytest_torchguard.system.places import Places
+
+SLOW_SECONDS = 10
+_LINES_SHOWN = 6
+
+
+class Signature(NamedTuple):
+    name: str
+    meaning: str
+    fix: str
+    #: The words on stderr that give it away, whatever the exit status.
+    words: str = ""
+
+
+DRIVER = Signature(
+    "driver_shutting_down",
+    "Something called CUDA after the driver had begun to unload: a thread that was still running, such as "
+    "autograd's, or the destructor of a native extension.",
+    "Join background threads and release CUDA objects before the test ends. On torch 2.0 a CPU-only "
+    "backward() is enough to cause it; torch 2.1 fixed that cause.",
+    "driver shutting down",
+)
+PRODUCER = Signature(
+    "ipc_producer_terminated",
+    "A CUDA tensor was shared with another process, which never received it or never released it.",
+    "Have the consumer receive and drop each tensor, and join it, before the producer ends.",
+    "Producer process has been terminated",
+)
+DAEMON_THREAD = Signature(
+    "thread_in_native_code",
+    "A daemon thread was inside native code, such as a torch op, when Python shut down, or a native "
+    "thread was never joined.",
+    "Stop and join the thread before the test ends, and call destroy_process_group() for a process group.",
+    "terminate called without an active exception",
+)
+CRASH = Signature(
+    "crash",
+    "Native code crashed after pytest had finished, in an exit handler, a destructor or a thread.",
+    "Release the native object, or stop its thread, before the test ends.",
+)
+STATUS = Signature(
+    "wrong_status",
+    "Something ended the process with its own status, with os._exit() or C's exit().",
+    "Remove the exit handler that does it, with atexit.unregister(), before the test ends.",
+)
+HANG = Signature(
+    "hang",
+    "At exit Python joins every non-daemon thread and child process, then runs atexit callbacks. "
+    "One of them never returned.",
+    "Stop and join the thread or process, or call atexit.unregister(), before the test ends.",
+)
+IGNORED = Signature(
+    "ignored_error",
+    "Python prints such an error and exits as if all were well, so the clean-up did not happen.",
+    "Clean up before the test ends, and call atexit.unregister() for a callback that is no longer needed.",
+)
+SLOW = Signature(
+    "slow",
+    "A thread, a child process or an atexit callback held up the exit.",
+    "Stop and join threads and processes before the test ends.",
+)
+
+
+class Symptom(NamedTuple):
+    signature: Signature
+    summary: str
+    #: Equal for the same failure in another process.
+    key: tuple[object, ...]
+    output: str = ""
+    clue: Clue | None = None
+
+
+def symptoms(outcome: Outcome, places: Places) -> list[Symptom]:
+    farewell = outcome.farewell
+    if farewell is None or outcome.disturbed:
+        return []
+    found = [*_ending(outcome, farewell), *_ignored_errors(outcome, farewell, places)]
+    if not found and outcome.seconds > SLOW_SECONDS:
+        found.append(Symptom(SLOW, f"interpreter exit took {outcome.seconds:.0f} s", (SLOW.name,)))
+    return list({(symptom.key, symptom.clue): symptom for symptom in found}.values())
+
+
+def _ending(outcome: Outcome, farewell: Farewell) -> Iterator[Symptom]:
+    if outcome.hung:
+        summary = f"the interpreter hung at exit, and was ended after {farewell.timeout:g} s"
+        for clue in _hang_clues(outcome.stacks, farewell) or [None]:  # type: ignore[list-item]
+            yield Symptom(HANG, summary, (HANG.name,), outcome.stacks.strip(), clue)
+        return
+    lines = [line for line in outcome.stderr.splitlines() if line.strip()]
+    signature, what = None, ""
+    if outcome.status < 0:
+        signature, what = CRASH, f"died of {_signal_name(-outcome.status)} at exit"
+    elif outcome.status != farewell.status:
+        signature, what = STATUS, f"exited with status {outcome.status}, not pytest's {farewell.status}"
+    for known in (DRIVER, PRODUCER, DAEMON_THREAD) if signature is CRASH else (DRIVER, PRODUCER):
+        if telling := [line for line in lines if known.words in line]:
+            summary = f'the interpreter {what or "exited"} with "{known.words}"'
+            yield Symptom(known, summary, (known.name,), telling[0].strip())
+            return
+    if signature:
+        key = signature.name, outcome.status
+        yield Symptom(signature, f"the interpreter {what}", key, "\n".join(lines[-_LINES_SHOWN:]))
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _hang_clues(stacks: str, farewell: Farewell) -> list[Clue]:
+    """Read faulthandler's dump. The main thread is the last in it, and a thread's outermost frame too."""
+    threads = re.findall(r"[Tt]hread (0x[0-9a-f]+).*\n((?:  .*\n?)*)", stacks)
+    main = re.findall(r'File "(.*)", line \S+ in (.*)', threads[-1][1]) if threads else []
+    if main and main[0][1] == "_shutdown":  # joining the non-daemon threads
+        return [clue for ident, _ in threads if (clue := farewell.threads.get(int(ident, 16)))]
+    clue = farewell.callbacks.get(main[-1]) if main else None
+    # multiprocessing's one callback waits for everybody's children.
+    return [clue] if clue and main[-1][1] != "_exit_function" else []
+
+
+def _ignored_errors(outcome: Outcome, farewell: Farewell, places: Places) -> Iterator[Symptom]:
+    for error in outcome.errors:
+        if any(instance in farewell.reported for *_, instance in error.frames):
+            continue
+        where = "an atexit callback" if error.at_exit_callback else "a finalizer"
+        message = error.message.partition("\n")[0]
+        summary = f"{error.type}{message and ': '}{message} was raised and ignored in {where} at exit"
+        frames = [f"{places.short(file)}:{line} in {name}" for file, line, name, _ in error.frames]
+        key = IGNORED.name, error.type, *frames[-1:]
+        yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), _error_clue(error, farewell))
+
+
+def _error_clue(error: IgnoredError, farewell: Farewell) -> Clue | None:
+    if not error.at_exit_callback:
+        return farewell.objects.get(error.frames[0][3]) if error.frames else None
+    if error.callback_id in farewell.callbacks or not error.frames:
+        return farewell.callbacks.get(error.callback_id)
+    file, _, function, _ = error.frames[0]  # Python 3.13 no longer says which callback it was
+    return farewell.callbacks.get((file, function))

@@ -1,0 +1,40 @@
+"""What the trackers need to know from the operating system."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+
+class ProcessInfo(NamedTuple):
+    #: On the clock of `Backend.now`. Together with the pid, it identifies the process.
+    started: float
+    zombie: bool
+    parent: int
+
+
+class Backend(Protocol):
+    #: What this back end cannot see, for the header. Empty if it sees everything.
+    blind_spots: str
+
+    def count_descriptors(self) -> int: ...
+
+    def descriptors(self) -> set[int]: ...
+
+    def target(self, fd: int) -> str:
+        """A path, `pipe:[...]`, `socket:[...]` or `anon_inode:...`."""
+
+    def children(self) -> list[int]:
+        """The children of this process. It may leave out those that another thread started."""
+
+    def children_of(self, pid: int) -> list[int]: ...
+
+    def process(self, pid: int) -> ProcessInfo | None: ...
+
+    def command(self, pid: int) -> str: ...
+
+    def now(self) -> float: ...
+
+    def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
+        """The paths of the shared memory files with these prefixes that this process has not mapped."""
+
+    def close(self) -> None: ...

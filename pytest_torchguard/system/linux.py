@@ -1,0 +1,101 @@
+"""The fast back end, which reads /proc."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from pytest_torchguard.system.backend import ProcessInfo
+from pytest_torchguard.system.real import exists, file_identity, read_file, real
+
+T = TypeVar("T")
+FD_FOLDER = "/proc/self/fd"
+
+
+def available() -> bool:
+    return sys.platform == "linux" and exists(f"/proc/self/task/{real.getpid()}/children")
+
+
+class Linux:
+    blind_spots = ""
+
+    def __init__(self) -> None:
+        self._ticks = os.sysconf("SC_CLK_TCK")
+        self._children_file = f"/proc/self/task/{real.getpid()}/children"
+        self._look_only = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        self._reserve()
+
+    def _reserve(self) -> None:
+        self._spare = real.open("/proc/self/stat", os.O_RDONLY)
+        self._spare_identity = file_identity(self._spare)
+
+    def close(self) -> None:
+        # A test may have closed our descriptor, and the number may be someone else's by now.
+        if file_identity(self._spare) == self._spare_identity:
+            real.close(self._spare)
+
+    def _read(self, reader: Callable[[str], T], path: str) -> T:
+        """Read a path even when a test has used up every descriptor."""
+        try:
+            return reader(path)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+        self.close()
+        try:
+            return reader(path)
+        finally:
+            self._reserve()
+
+    def count_descriptors(self) -> int:
+        # Since Linux 6.2 the folder's size is the count. Before that it is 0.
+        return real.stat(FD_FOLDER).st_size or len(self._read(real.listdir, FD_FOLDER)) - 1
+
+    def descriptors(self) -> set[int]:
+        """It includes the descriptor that did the listing, which is closed by now."""
+        return set(map(int, self._read(real.listdir, FD_FOLDER)))
+
+    def target(self, fd: int) -> str:
+        try:
+            return real.readlink(f"{FD_FOLDER}/{fd}")
+        except OSError:
+            return ""
+
+    def children(self) -> list[int]:
+        try:
+            real.waitid(0, 0, self._look_only)  # P_ALL: the quickest way to learn that there are none
+        except ChildProcessError:
+            return []
+        return list(map(int, self._read(read_file, self._children_file).split()))
+
+    def children_of(self, pid: int) -> list[int]:
+        return list(map(int, self._process_file(pid, f"task/{pid}/children").split()))
+
+    def _process_file(self, pid: int, name: str) -> bytes:
+        try:
+            return self._read(read_file, f"/proc/{pid}/{name}")
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return b""
+
+    def process(self, pid: int) -> ProcessInfo | None:
+        fields = self._process_file(pid, "stat").rpartition(b")")[2].split()
+        if not fields:
+            return None
+        return ProcessInfo(int(fields[19]), fields[0] == b"Z", int(fields[1]))
+
+    def command(self, pid: int) -> str:
+        line = self._process_file(pid, "cmdline") or self._process_file(pid, "comm")
+        return line.replace(b"\0", b" ").decode(errors="replace").strip()
+
+    def now(self) -> float:
+        return int(real.clock_gettime(time.CLOCK_BOOTTIME) * self._ticks)
+
+    def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
+        names = self._read(real.listdir, "/dev/shm") if exists("/dev/shm") else []
+        paths = [f"/dev/shm/{name}" for name in names if name.startswith(prefixes)]
+        mapped = set(self._read(read_file, "/proc/self/maps").split()) if paths else set()
+        return [path for path in paths if path.encode() not in mapped]

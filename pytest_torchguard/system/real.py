@@ -1,0 +1,64 @@
+"""Private references to the calls that tests like to fake.
+
+pyfakefs and freezegun rewrite module attributes, also those bound by `from os import ...`.
+They leave the attributes of an object alone.
+"""
+
+import os
+import threading
+import time
+
+
+class _Calls:
+    def __init__(self) -> None:
+        self.close = os.close
+        self.fstat = os.fstat
+        self.getcwd = os.getcwd
+        self.getpid = os.getpid
+        self.listdir = os.listdir
+        self.open = os.open
+        self.read = os.read
+        self.readlink = os.readlink
+        self.stat = os.stat
+        self.write = os.write
+        self.monotonic = time.monotonic
+        self.sleep = time.sleep
+        self.time = time.time
+        self.get_ident = threading.get_ident
+        self.threads = threading.enumerate
+        if os.name == "posix":
+            self.pread = os.pread
+            self.clock_gettime = time.clock_gettime
+        if hasattr(os, "waitid"):
+            self.waitid = os.waitid
+
+
+real = _Calls()
+
+
+def read_file(path: str) -> bytes:
+    fd = real.open(path, os.O_RDONLY)
+    try:
+        chunks = []
+        while chunk := real.read(fd, 65536):
+            chunks.append(chunk)
+        return b"".join(chunks)
+    finally:
+        real.close(fd)
+
+
+def exists(path: str) -> bool:
+    try:
+        real.stat(path)
+    except OSError:
+        return False
+    return True
+
+
+def file_identity(fd: int) -> tuple[int, int] | None:
+    """The device and inode behind a descriptor, or None if it is closed."""
+    try:
+        status = real.fstat(fd)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -1,0 +1,1 @@
+"""What exists? One tracker for each family of resources."""

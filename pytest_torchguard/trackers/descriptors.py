@@ -1,0 +1,247 @@
+"""File descriptors: files, sockets and pipes."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import selectors
+import socket
+import sys
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from pytest_torchguard.system.patching import Call, call_from
+from pytest_torchguard.system.real import file_identity
+from pytest_torchguard.system.sockets import socket_address
+from pytest_torchguard.trackers.activity import background_activity
+from pytest_torchguard.trackers.base import Facts, Rank, Suspect
+from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.singletons import is_singleton
+
+__tracebackhide__ = True
+
+Identity = tuple[int, int]
+_UNNAMED = ("pipe:", "anon_inode:")
+
+
+class OpenDescriptor(Suspect):
+    rank = Rank.DESCRIPTOR
+
+    def __init__(self, tracker: Descriptors, fd: int, birth: Birth, doubt: str = "") -> None:
+        self._tracker = tracker
+        self._fd = fd
+        self._identity = tracker.known[fd]
+        self._doubt = doubt
+        self.birth = birth
+        self.target = tracker.scene.system.target(fd)
+        self.kind = "shm" if self.target.startswith("/dev/shm/") else "fd"
+        self.native = False
+        self.wrapper: weakref.ref[Any] | None = None
+
+    def alive(self) -> bool:
+        # The tuple is replaced whenever the number is opened again, even for the same file.
+        return self._tracker.known.get(self._fd) is self._identity and file_identity(self._fd) == self._identity
+
+    def describe(self) -> Facts:
+        name, noun = self.target, "file"
+        if name.startswith("socket:"):
+            name, noun = socket_address(self._fd) or "socket", "socket"
+        elif name.startswith(_UNNAMED):
+            name, noun = ("pipe", "pipe") if name.startswith("pipe:") else (name, "descriptor")
+        label = name if noun == "file" or (noun == "socket" != name) else f"fd {self._fd}"
+        subject = "shared_file" if self.kind == "shm" else "descriptor" if self.native else noun
+        if subject == "file" and self.wrapper is None:
+            subject = "raw_descriptor"
+        return Facts(name, subject, noun, "still open", label, doubt=self._doubt)
+
+    def may_end(self) -> bool:
+        native_thread_may_close = self.native and not self.target.startswith("/")
+        return native_thread_may_close or background_activity(self._tracker.scene)
+
+    def handles(self) -> Iterable[Hashable]:
+        yield "fd", self._fd
+        if self.wrapper is not None and (wrapper := self.wrapper()) is not None:
+            yield id(wrapper)
+        elif self.native:
+            yield "name", self.target  # a native object can't be seen into, but its path is often kept by it
+        else:
+            yield "number", self._fd
+
+
+class Descriptors:
+    """Counts descriptors, and lists them only when Python's own calls do not explain the count."""
+
+    kinds: tuple[str, ...] = ("fd",)
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.known = self._scan()
+        self._count = scene.system.count_descriptors()
+        #: The last opening of each number since the poll: its birth, identity and Python object.
+        self._opened: dict[int, tuple[Birth, Identity | None, weakref.ref[Any] | None]] = {}
+        scene.gauges["fd"] = lambda: self._count
+
+        patches = scene.patches
+        shared = io.open is builtins.open
+        patches.wrap(builtins, "open", self._wrap_open)
+        if shared:
+            patches.set(io, "open", builtins.open)
+        patches.after("fd", os, "open", lambda fd, *args, **kwargs: self._record(fd, brief=True))
+        patches.wrap(os, "dup2", self._wrap_dup2)
+        for name in "dup", "memfd_create", "eventfd", "pidfd_open":
+            patches.after("fd", os, name, lambda fd, *args, **kwargs: self._record(fd))
+        for name in "pipe", "pipe2", "openpty":
+            patches.after("fd", os, name, lambda fds, *args: self._record(*fds))
+        patches.after("fd", socket.socket, "__init__", self._record_socket)
+        if hasattr(selectors.DefaultSelector, "fileno"):
+            patches.after("fd", selectors.DefaultSelector, "__init__", self._record_selector)
+        scene.imports.when_loaded("fd", "_posixshmem", self._patch_shm_open)
+        scene.imports.when_loaded("fd", "sqlite3", self._patch_sqlite)
+
+    def _wrap_open(self, original: Call) -> Call:
+        # The one frequent call that is patched, hence no `patches.after` and no fstat.
+        scene, opened, patches = self.scene, self._opened, self.scene.patches
+        brief_birth, caller, ref = scene.brief_birth, sys._getframe, weakref.ref
+        may_warn = sys.flags.warn_default_encoding
+
+        def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
+            if may_warn or len(args) > 1 or (kwargs and "buffering" in kwargs):
+                stream = call_from(caller(1), original, file, *args, **kwargs)
+            else:
+                stream = original(file, *args, **kwargs)
+            if patches.active:
+                try:
+                    if type(file) is int:
+                        self._adopt(file, stream)
+                    else:
+                        opened[stream.fileno()] = brief_birth(caller(1)), None, ref(stream)
+                except Exception as error:
+                    scene.faults.record("fd", error)
+            return stream
+
+        return wrapper
+
+    def _wrap_dup2(self, dup2: Call) -> Call:
+        def wrapper(fd: int, fd2: int, inheritable: bool = True) -> Any:
+            result = dup2(fd, fd2, inheritable)
+            # pytest's capture does this a dozen times a test, onto the standard streams.
+            if result > 2:
+                self.scene.patches.notify("fd", self._redirected, result)
+            return result
+
+        return wrapper
+
+    def _redirected(self, fd: int) -> None:
+        identity = file_identity(fd)
+        if identity == self.known.get(fd):
+            self._opened.pop(fd, None)  # put back as it was
+        else:
+            self._record(fd)
+
+    def _patch_shm_open(self, module: Any) -> None:
+        self.scene.patches.after("fd", module, "shm_open", lambda fd, *args, **kwargs: self._record(fd))
+
+    def _patch_sqlite(self, sqlite3: Any) -> None:
+        def wrap_connect(connect: Call) -> Call:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                with self.scene.attributing_descriptors(lambda fd: self.scene.birth()):
+                    return call_from(sys._getframe(1), connect, *args, **kwargs)
+
+            return wrapper
+
+        self.scene.patches.wrap(sqlite3, "connect", wrap_connect)
+
+    def _record(self, *fds: int, brief: bool = False) -> None:
+        birth = self.scene.birth(brief=brief)
+        for fd in fds:
+            self._opened[fd] = birth, file_identity(fd), None
+
+    def _record_selector(self, result: None, selector: Any) -> None:
+        self._record(selector.fileno())
+
+    def _record_socket(self, result: None, sock: socket.socket, *args: object, **kwargs: object) -> None:
+        self._adopt(sock.fileno(), sock)
+
+    def _adopt(self, fd: int, wrapper: object) -> None:
+        """A Python object has been put around a descriptor, which may be an old one."""
+        identity = file_identity(fd)
+        birth, recorded, _ = self._opened.get(fd, (None, None, None))
+        if birth is not None and recorded == identity:
+            self._opened[fd] = birth, identity, weakref.ref(wrapper)
+        elif identity != self.known.get(fd) and fd > 2:
+            self._opened[fd] = self.scene.birth(), identity, weakref.ref(wrapper)
+
+    def _scan(self) -> dict[int, Identity]:
+        return {fd: identity for fd in self.scene.system.descriptors() if (identity := file_identity(fd))}
+
+    def poll(self) -> Iterable[Suspect]:
+        count = self.scene.system.count_descriptors()
+        if count == self._count and not self._opened and not self.scene.native_descriptors:
+            return ()
+        before = len(self.known)
+        suspects = list(self._recorded())
+        unexplained = count - self._count - (len(self.known) - before)
+        self._count = count
+        if unexplained:
+            suspects += self._unrecorded(unexplained)
+        return suspects
+
+    def _recorded(self) -> Iterator[OpenDescriptor]:
+        native = self.scene.native_descriptors
+        for fd in [*self._opened, *(native.keys() - self._opened.keys())]:
+            birth, recorded, wrapper = self._opened.pop(fd, (None, None, None))
+            native_birth, identity = native.pop(fd, None), file_identity(fd)
+            if identity is None:
+                self.known.pop(fd, None)
+                continue
+            if birth is not None and (identity == recorded or (recorded is None and _is_open(wrapper))):
+                self.known[fd] = identity
+                suspect = OpenDescriptor(self, fd, birth)
+                suspect.wrapper = wrapper
+                yield suspect
+            elif native_birth is not None:
+                self.known[fd] = identity
+                suspect = OpenDescriptor(self, fd, native_birth)
+                suspect.native = True
+                yield suspect
+
+    def _unrecorded(self, unexplained: int) -> Iterator[OpenDescriptor]:
+        """Find what native code has opened."""
+        scene, known = self.scene, self.known
+        listed = self._scan()
+        # What a background thread has opened since the count belongs to the next poll.
+        new = [fd for fd in listed if fd > 2 and listed[fd] != known.get(fd) and fd not in self._opened]
+        closed = [fd for fd in known if fd not in listed and file_identity(fd) != known[fd]]
+        for fd in closed:
+            del known[fd]
+        known.update((fd, listed[fd]) for fd in new)
+        # A native open that hid behind a close in an earlier poll shows up only now, beyond the count.
+        if unexplained <= 0:
+            return
+        targets = {fd: scene.system.target(fd) for fd in new}
+        driver_started = any(target.startswith("/dev/nvidia") for target in targets.values())
+        for fd, target in targets.items():
+            is_file = target.startswith("/")
+            name = socket_address(fd) if target.startswith("socket:") else target
+            # Shared tensors are the shm tracker's. The driver opens pipes and sockets as it starts.
+            if is_singleton(name) or target.startswith("/dev/shm/torch_") or (driver_started and not is_file):
+                continue
+            birth = (None if is_file else scene.native_networker) or Birth(scene.current)
+            doubt = ""
+            if target.startswith(_UNNAMED):
+                doubt = "native code opened it, and may mean to keep it"
+            elif len(new) > unexplained or scene.foreign_threads():
+                doubt = "native code opened it, and it may belong to another test"
+            suspect = OpenDescriptor(self, fd, birth, doubt)
+            suspect.native = True
+            yield suspect
+
+
+def _is_open(wrapper: weakref.ref[Any] | None) -> bool:
+    stream = wrapper() if wrapper is not None else None
+    try:
+        return stream is not None and not stream.closed
+    except ValueError:  # detached
+        return False

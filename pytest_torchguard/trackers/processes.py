@@ -1,0 +1,168 @@
+"""Child processes, zombies and orphans."""
+
+from __future__ import annotations
+
+import collections
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from pytest_torchguard.model import counted
+from pytest_torchguard.system.patching import Call, call_from
+from pytest_torchguard.system.real import real
+from pytest_torchguard.trackers.activity import background_activity
+from pytest_torchguard.trackers.base import Facts, Rank, Suspect
+from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.singletons import is_singleton
+
+__tracebackhide__ = True
+
+
+class LiveProcess(Suspect):
+    kind = "process"
+    rank = Rank.PROCESS
+
+    def __init__(self, scene: Scene, pid: int, started: float, birth: Birth) -> None:
+        self._scene = scene
+        self._pid = pid
+        self._started = started
+        self.birth = birth
+
+    def alive(self) -> bool:
+        info = self._scene.system.process(self._pid)
+        return info is not None and info.started == self._started
+
+    def describe(self) -> Facts:
+        system, pid = self._scene.system, self._pid
+        info, command = system.process(pid), system.command(pid)
+        if self.birth.whole and self.birth.whole.maker.member:
+            return Facts(command, "process", "process", "still alive", f"pid {pid}")
+        if info and info.zombie:
+            return Facts(command, "zombie", "child process", "dead but never waited for", f"pid {pid}")
+        label = f"pid {pid}: {command}"
+        if info and info.parent == self._scene.reaper:
+            return Facts(command, "orphan", "detached process", "still running", label)
+        children = len(system.children_of(pid))
+        details = (("parent of", counted(children, "more process")),) if children else ()
+        return Facts(command, "process", "child process", "still running", label, details=details)
+
+    def may_end(self) -> bool:
+        # A child of ours stays, as a zombie at least, until someone waits for it.
+        info = self._scene.system.process(self._pid)
+        if info is None or info.parent != real.getpid():
+            return True
+        return _sigchld_may_reap() or background_activity(self._scene)
+
+    def handles(self) -> Iterable[Hashable]:
+        return [("number", self._pid)]
+
+
+def _sigchld_may_reap() -> bool:
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else signal.SIG_DFL
+    return handler is not signal.SIG_DFL and not getattr(handler, "__module__", "").startswith("torch.")
+
+
+class Processes:
+    kinds: tuple[str, ...] = ("process", "dataloader", "teardown")
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._started: dict[int, LiveProcess] = {}
+        self._children = set(scene.system.children())
+        self._orphans = set(self._list_orphans())
+        #: Recent starts with their times, from which an orphan's ancestor is inferred.
+        self._starts: collections.deque[tuple[float, Birth]] = collections.deque(maxlen=256)
+        self._elsewhere: set[int] = set()  # children of other threads, which may yet pass to the main one
+        scene.gauges["process"] = self._count
+
+        patches = scene.patches
+        for name in "fork", "forkpty":
+            patches.wrap(os, name, self._wrap_fork)
+        patches.wrap(os, "system", self._wrap_system)
+        for name in "posix_spawn", "posix_spawnp":
+            patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
+        patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
+        for package in "multiprocessing", "multiprocess":
+            scene.imports.when_loaded("process", f"{package}.popen_fork", self._patch_multiprocessing)
+
+    def _patch_multiprocessing(self, popen_fork: Any) -> None:
+        patches = self._scene.patches
+        patches.after("process", popen_fork.Popen, "__init__", self._record_popen)  # every start method
+        patches.after("process", popen_fork.util, "spawnv_passfds", lambda pid, *args: self._record(pid))
+
+    def _wrap_fork(self, fork: Call) -> Call:
+        def wrapper() -> Any:
+            result = call_from(sys._getframe(1), fork)  # Python 3.12 warns here if there are threads
+            pid = result if isinstance(result, int) else result[0]
+            self._scene.patches.notify("process", self._record, pid)
+            return result
+
+        return wrapper
+
+    def _wrap_system(self, system: Call) -> Call:
+        def starting() -> None:
+            self._starts.append((self._scene.system.now(), self._scene.birth()))
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self._scene.patches.notify("process", starting)
+            return system(*args, **kwargs)
+
+        return wrapper
+
+    def _record_popen(self, result: None, popen: Any, *args: object, **kwargs: object) -> None:
+        if isinstance(popen.pid, int):  # not under a mock
+            self._record(popen.pid)
+
+    def _record(self, pid: int) -> None:
+        scene = self._scene
+        if pid in self._started and self._started[pid].alive():
+            return  # an inner call has recorded it
+        if info := scene.system.process(pid):
+            birth = scene.birth()
+            self._started[pid] = LiveProcess(scene, pid, info.started, birth)
+            self._starts.append((info.started, birth))
+            if real.get_ident() != scene.runner:
+                self._elsewhere.add(pid)
+            for listener in scene.process_listeners:
+                listener(pid, birth)
+
+    def _list_orphans(self) -> list[int]:
+        reaper = self._scene.reaper
+        return self._scene.system.children_of(reaper) if reaper else []
+
+    def _count(self) -> int:
+        return sum(1 + len(self._scene.system.children_of(pid)) for pid in self._children | self._elsewhere)
+
+    def poll(self) -> Iterable[Suspect]:
+        children = self._scene.system.children()
+        if not (children or self._starts or self._children):
+            return ()
+        started, self._started = self._started, {}
+        unrecorded = set(children).difference(self._children, started, self._elsewhere)
+        self._children = set(children)
+        self._elsewhere = {pid for pid in self._elsewhere - self._children if self._scene.system.process(pid)}
+        return [*started.values(), *self._native(unrecorded), *self._new_orphans()]
+
+    def _native(self, pids: set[int]) -> Iterator[Suspect]:
+        scene = self._scene
+        for pid in pids:
+            if (info := scene.system.process(pid)) and not is_singleton(scene.system.command(pid)):
+                yield LiveProcess(scene, pid, info.started, Birth(scene.current))
+
+    def _new_orphans(self) -> Iterator[Suspect]:
+        """An orphan is an owner's only if that owner had started a process by the time it began."""
+        scene = self._scene
+        while self._starts and not self._starts[0][1].tenure.open:
+            self._starts.popleft()
+        known, self._orphans = self._orphans, set(self._list_orphans())
+        for pid in self._orphans - known:
+            info = scene.system.process(pid)
+            if info is None or info.zombie or is_singleton(scene.system.command(pid)):
+                continue
+            for time, birth in reversed(self._starts.copy()):
+                if birth.tenure is scene.current and time <= info.started:
+                    yield LiveProcess(scene, pid, info.started, Birth(birth.tenure, birth.stack))
+                    break

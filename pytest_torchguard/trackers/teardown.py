@@ -1,0 +1,62 @@
+"""Exceptions that are ignored in a finalizer or a thread, if they pass through torch or multiprocessing."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.real import real
+from pytest_torchguard.trackers.base import Event, Facts, Suspect
+from pytest_torchguard.trackers.scene import Birth, Scene
+
+_PACKAGES = ("torch", "torchdata", "multiprocessing")
+
+
+class IgnoredErrors:
+    kinds: tuple[str, ...] = ("teardown",)
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._events: list[Suspect] = []
+        scene.patches.set(sys, "unraisablehook", self._hook(sys.unraisablehook, "a finalizer"))
+        scene.patches.set(threading, "excepthook", self._hook(threading.excepthook, "a thread"))
+
+    def _hook(self, previous: Call, where: str) -> Call:
+        def hook(args: Any) -> None:
+            # What becomes a finding is not passed on, or pytest would show it a second time.
+            scene = self._scene
+            if not (scene.patches.notify("teardown", self._record, args, where) and scene.intercept_errors):
+                previous(args)
+
+        return hook
+
+    def _record(self, args: Any, where: str) -> bool:
+        scene = self._scene
+        if not scene.current.guarded or issubclass(args.exc_type, (Warning, SystemExit)):
+            return False
+        if real.get_ident() != scene.runner and not scene.thread_birth().tenure.open:
+            return False  # a thread that another test left behind
+        frames = list(traceback.walk_tb(args.exc_traceback))
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+        if not any(module.partition(".")[0] in _PACKAGES for module in modules):
+            return False
+        raised = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in reversed(frames)]
+        birth = scene.birth()
+        error = traceback.format_exception_only(args.exc_type, args.exc_value)[-1].strip().partition("\n")[0]
+        route = " > ".join(function for _, _, function in reversed(raised) if "bootstrap" not in function)
+        details = [("raised in", route)]
+        if caller := scene.places.origin(birth.stack):
+            details.append(("set off by", f"{caller.file}:{caller.line} in {caller.function}"))
+        subject = "worker_gone" if any(f[2] == "rebuild_storage_fd" for f in raised) else "ignored_error"
+        summary = f"{error} was raised and ignored in {where}"
+        facts = Facts(args.exc_type.__name__, subject, summary=summary, details=tuple(details))
+        self._events.append(Event("teardown", Birth(scene.current, (*raised, *birth.stack)), facts))
+        return True
+
+    def poll(self) -> Iterable[Suspect]:
+        events, self._events = self._events, []
+        return events
