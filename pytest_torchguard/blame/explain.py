@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import counted, in_bytes
+from pytest_torchguard.system.errors import chain_of
 from pytest_torchguard.system.limits import descriptor_limit, shared_memory_capacity
 from pytest_torchguard.trackers.base import Facts, Suspect
 from pytest_torchguard.trackers.makers import LOADER
@@ -138,13 +139,12 @@ _ERRORS: tuple[tuple[str, _Explanation], ...] = (
 
 def _text_of(error: BaseException) -> str:
     """The messages of an error and of all that led to it."""
-    chain, messages = [error], []
-    for link in chain:
+    messages = []
+    for link in chain_of(error):
         messages += traceback.format_exception_only(type(link), link)
         functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(link.__traceback__)}
         if isinstance(link, (ConnectionError, FileNotFoundError, EOFError)) and "rebuild_storage_fd" in functions:
             messages.append("<lost batch>")
-        chain += [e for e in (link.__cause__, link.__context__) if e and not any(e is seen for seen in chain)]
     return "\n".join(messages)
 
 

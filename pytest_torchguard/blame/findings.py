@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pytest_torchguard.blame.bundles import Bundle
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding, Owner, Resource, counted, in_bytes
-from pytest_torchguard.system.places import Places
+from pytest_torchguard.system.places import Places, RawFrame
 from pytest_torchguard.trackers.base import Facts, Rank
 from pytest_torchguard.trackers.makers import LOADER
 
@@ -23,6 +23,7 @@ class Leak:
 
     bundle: Bundle
     kind: str
+    stack: tuple[RawFrame, ...]
     leads: list[Facts]
     resources: list[Resource]
     other_parts: list[str]
@@ -56,7 +57,7 @@ def describe(bundle: Bundle, ledger: Ledger) -> Leak | None:
                 doubt = "the loader is gone, and only torch's own exit hook keeps these"
         elif maker.subject == "mp_process":
             leads = [replace(facts, subject=maker.subject) for facts in leads]
-    return Leak(bundle, kind, leads, resources, other_parts, doubt)
+    return Leak(bundle, kind, bundle.lead.birth.stack, leads, resources, other_parts, doubt)
 
 
 def to_finding(leaks: list[Leak], owner: Owner, places: Places) -> Finding:
@@ -68,15 +69,14 @@ def to_finding(leaks: list[Leak], owner: Owner, places: Places) -> Finding:
         details.append(("also holds", ", ".join(counted(count, noun) for noun, count in others.most_common())))
     if first.doubt:
         details.append(("only warns", first.doubt))
-    stack = first.bundle.lead.birth.stack
     return Finding(
         kind=first.kind,
         severity="warn" if first.doubt else "fail",
         owner=owner,
         summary=_summary(leads),
         subject=leads[0].subject,
-        origin=places.origin(stack),
-        stack=places.frames(stack),
+        origin=places.origin(first.stack),
+        stack=places.frames(first.stack),
         resources=tuple(resource for leak in leaks for resource in leak.resources),
         holder=first.holder,
         details=tuple(details),

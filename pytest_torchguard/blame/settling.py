@@ -179,11 +179,12 @@ class Settlement:
         me = real.get_ident()
 
         def watch(leak: Leak) -> object:
+            def gone(ref: object) -> None:
+                if real.get_ident() == me:  # another thread letting go of it just now is no collection
+                    garbage.append(leak)
+
             instance = leak.bundle.whole.ref() if leak.bundle.whole else None
-            # Another thread letting go of it at this moment is no collection.
-            return instance is not None and weakref.ref(
-                instance, lambda ref: real.get_ident() == me and garbage.append(leak)
-            )
+            return None if instance is None else weakref.ref(instance, gone)
 
         processes = [each for each in self._bundles if each.lead.rank is Rank.PROCESS]
         watches = [watch(leak) for leak in self._describe(processes)]

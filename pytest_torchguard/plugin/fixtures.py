@@ -121,7 +121,9 @@ class WiderFixtures:
             if not fixture.failed:
                 self.judged.add(tenure.owner.name)
             if judge.is_suspicious(tenure):
-                leftovers = PytestLeftovers(item, self.names, raised=fixture.failed or fixture.user_raised)
+                leftovers = PytestLeftovers(
+                    judge.tracebacks, item, self.names, raised=fixture.failed or fixture.user_raised
+                )
                 for finding in judge.findings(tenure, judge.terms(tenure, fixture.guarding, leftovers, fixture.code)):
                     self.findings.append(judge.policy.conclude(finding, failed_anyway=fixture.failed))
         self._ledger.leave(tenure)

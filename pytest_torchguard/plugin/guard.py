@@ -129,7 +129,7 @@ class Guard:
             self._reread_marks(case)
         self._fixtures.used_by(item, case.guarding, raised=case.raised)
         if case.guarding and self.judge.is_suspicious(tenure):
-            leftovers = PytestLeftovers(item, self._fixtures.names, raised=case.raised)
+            leftovers = PytestLeftovers(self.judge.tracebacks, item, self._fixtures.names, raised=case.raised)
             terms = self.judge.terms(tenure, case.guarding, leftovers, code_of(getattr(item, "function", None)))
             case.findings += self.judge.findings(tenure, terms)
         self.ledger.leave(tenure, polled=case.guarding is not None)
@@ -159,6 +159,7 @@ class Guard:
         case.duration += call.duration
         if call.excinfo is not None:
             case.raised = True
+            self.judge.tracebacks.add(call.excinfo)
         if report.outcome == "failed":
             case.failed = True
             self._explain(call, report)

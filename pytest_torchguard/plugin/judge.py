@@ -8,6 +8,7 @@ from types import CodeType
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.blame.settling import Leftovers, Settlement, Terms
 from pytest_torchguard.model import Finding
+from pytest_torchguard.plugin.leftovers import Tracebacks
 from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.policy.verdict import Policy
@@ -21,6 +22,7 @@ class Judge:
         self.ledger = ledger
         self.policy = policy
         self.timeouts = Timeouts()
+        self.tracebacks = Tracebacks()
 
     def terms(self, tenure: Tenure, guarding: Guarding, leftovers: Leftovers, code: CodeType | None) -> Terms:
         grace = self.policy.settings.grace if guarding.grace is None else guarding.grace

@@ -19,7 +19,6 @@ _VERBS_BY_SUBJECT = {
     "worker_died": "stopped",
     "worker_gone": "raised",
     "ignored_error": "raised",
-    "device_memory": "allocated",
     "device": "set",
 }
 

@@ -112,18 +112,21 @@ class Naming:
             again = ("reproduce", self._replayer.command(farewell.files))
             yield _finding(symptom, SESSION, ("not named", why), ("ruled out", ruled_out), again)
         elif culprits:
-            again = self._reproduction(symptom, culprits, farewell)
+            reproduction = list(self._reproduction(symptom, culprits, farewell))
             for test in culprits:
                 others = ("only with", "\n".join(other for other in culprits if other != test))
-                yield _finding(symptom, Owner("test", test), others, again)
+                yield _finding(symptom, Owner("test", test), others, *reproduction)
         else:
             yield from self._search_files(symptom, farewell.files)
 
-    def _reproduction(self, symptom: Symptom, tests: list[str], farewell: Farewell) -> tuple[str, str]:
+    def _reproduction(self, symptom: Symptom, tests: list[str], farewell: Farewell) -> Iterator[tuple[str, str]]:
         with contextlib.suppress(OutOfTime):
-            if not _shows(symptom, self._replayer.alone(tests, "without the other files")):
+            replayed = self._replayer.alone(tests, "without the other files")
+            if not _shows(symptom, replayed):
                 tests = farewell.files  # it also needs what another file does as it is imported
-        return "reproduce", self._replayer.command(tests)
+            elif all(other.key != symptom.key for other in replayed):
+                yield "run alone", replayed[0].summary
+        yield "reproduce", self._replayer.command(tests)
 
     def _search_files(self, symptom: Symptom, files: list[str]) -> Iterator[Finding]:
         def breaks(some: list[str]) -> bool:
@@ -162,4 +165,4 @@ class Naming:
 
 
 def _shows(symptom: Symptom, replayed: list[Symptom]) -> bool:
-    return any(other.key == symptom.key for other in replayed)
+    return any(other.key == symptom.key or (other.fatal and symptom.fatal) for other in replayed)

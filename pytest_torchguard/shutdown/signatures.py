@@ -78,6 +78,8 @@ class Symptom(NamedTuple):
     key: tuple[object, ...]
     output: str = ""
     clue: Clue | None = None
+    #: A crash or a hang. One race at exit can show as either, depending on what else has run.
+    fatal: bool = False
 
 
 def symptoms(outcome: Outcome, places: Places) -> list[Symptom]:
@@ -94,7 +96,7 @@ def _ending(outcome: Outcome, farewell: Farewell) -> Iterator[Symptom]:
     if outcome.hung:
         summary = f"the interpreter hung at exit, and was ended after {farewell.timeout:g} s"
         for clue in _hang_clues(outcome.stacks, farewell) or [None]:  # type: ignore[list-item]
-            yield Symptom(HANG, summary, (HANG.name,), outcome.stacks.strip(), clue)
+            yield Symptom(HANG, summary, (HANG.name,), outcome.stacks.strip(), clue, fatal=True)
         return
     lines = [line for line in outcome.stderr.splitlines() if line.strip()]
     signature, what = None, ""
@@ -105,11 +107,13 @@ def _ending(outcome: Outcome, farewell: Farewell) -> Iterator[Symptom]:
     for known in (DRIVER, PRODUCER, DAEMON_THREAD) if signature is CRASH else (DRIVER, PRODUCER):
         if telling := [line for line in lines if known.words in line]:
             summary = f'the interpreter {what or "exited"} with "{known.words}"'
-            yield Symptom(known, summary, (known.name,), telling[0].strip())
+            yield Symptom(known, summary, (known.name,), telling[0].strip(), fatal=signature is CRASH)
             return
     if signature:
         key = signature.name, outcome.status
-        yield Symptom(signature, f"the interpreter {what}", key, "\n".join(lines[-_LINES_SHOWN:]))
+        yield Symptom(
+            signature, f"the interpreter {what}", key, "\n".join(lines[-_LINES_SHOWN:]), fatal=signature is CRASH
+        )
 
 
 def _signal_name(number: int) -> str:

@@ -46,8 +46,8 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
     def __reduce_ex__(self, protocol: object) -> tuple[Call, tuple[str]]:
         return pkgutil.resolve_name, (self.import_name,)
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return BuiltinFunctionType
 
 
