@@ -49,7 +49,7 @@ class Clues:
         for birth in left:
             if birth.whole and (instance := birth.whole.ref()) is not None:
                 if birth.whole.reported or birth.whole.maker.kind in scene.off:
-                    farewell.reported.add(id(instance))
+                    farewell.reported |= {id(instance), birth.whole.file}
                 elif clue := self._clue(birth):
                     farewell.objects[id(instance)] = clue
         births = [*left, *filter(None, self._callbacks.values())]

@@ -44,8 +44,8 @@ class Farewell:
     threads: dict[int, Clue] = field(default_factory=dict)
     callbacks: dict[object, Clue | None] = field(default_factory=dict)
     objects: dict[int, Clue] = field(default_factory=dict)
-    #: The ids of objects that already have a finding.
-    reported: set[int] = field(default_factory=set)
+    #: The ids of objects that already have a finding, and the files that implement them.
+    reported: set[int | str] = field(default_factory=set)
 
 
 class IgnoredError(NamedTuple):

@@ -133,14 +133,17 @@ def _hang_clues(stacks: str, farewell: Farewell) -> list[Clue]:
 
 def _ignored_errors(outcome: Outcome, farewell: Farewell, places: Places) -> Iterator[Symptom]:
     for error in outcome.errors:
-        if any(instance in farewell.reported for *_, instance in error.frames):
+        clue = _error_clue(error, farewell)
+        # An executor's finalizer has no `self`, and is known only by its file.
+        files = [error.frames[0][0]] if error.frames and clue is None else []
+        if farewell.reported.intersection([*files, *(instance for *_, instance in error.frames)]):
             continue
         where = "an atexit callback" if error.at_exit_callback else "a finalizer"
         message = error.message.partition("\n")[0]
         summary = f"{error.type}{message and ': '}{message} was raised and ignored in {where} at exit"
         frames = [f"{places.short(file)}:{line} in {name}" for file, line, name, _ in error.frames]
         key = IGNORED.name, error.type, *frames[-1:]
-        yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), _error_clue(error, farewell))
+        yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), clue)
 
 
 def _error_clue(error: IgnoredError, farewell: Farewell) -> Clue | None:

@@ -206,7 +206,8 @@ class Checkpoints:
                 # If another save followed, that one has mended the file.
                 save.ended, save.wreck = True, None if save.rivals else _stamp(save.path)
         for save in self._open.values():
-            self._found += self._overlaps(save)
+            if save.rivals and self._running(save.pid):
+                self._found += self._overlaps(save)
 
     def _running(self, pid: int) -> bool:
         info = self.scene.system.process(pid)

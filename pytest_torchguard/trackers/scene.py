@@ -46,8 +46,10 @@ NOBODY.open = False
 class Whole:
     """A live object that consists of several resources."""
 
-    def __init__(self, maker: Maker, ref: weakref.ref[Any]) -> None:
+    def __init__(self, maker: Maker, file: str, ref: weakref.ref[Any]) -> None:
         self.maker = maker
+        #: Where its class is implemented.
+        self.file = file
         self.ref = ref
         self.reported = False
 
@@ -189,7 +191,9 @@ class Scene:
         key, wholes = id(instance), self.wholes
         if key not in wholes:
             try:
-                wholes[key] = Whole(maker, weakref.ref(instance, lambda ref: wholes.pop(key, None)))
+                wholes[key] = Whole(
+                    maker, frame.f_code.co_filename, weakref.ref(instance, lambda ref: wholes.pop(key, None))
+                )
             except TypeError:
                 return None
         return wholes[key]

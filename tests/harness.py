@@ -1,0 +1,153 @@
+"""Running a small suite in a subprocess, and reading what it reported."""
+
+import ast
+import contextlib
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+SCENARIOS = Path(__file__).parent / "scenarios"
+XDIST = ("-p", "xdist", "-n2", "--dist=loadfile")
+
+LEAK = """
+KEPT = []
+
+def test_leaks():
+    KEPT.append(open(__file__))
+
+def test_clean():
+    assert True
+"""
+ABORT_AT_EXIT = 'import ctypes; libc = ctypes.CDLL(None); libc["__cxa_atexit"](libc.abort, None, None)'
+
+
+class Result:
+    def __init__(self, folder, status, output):
+        self.folder = folder
+        self.status = status
+        self.output = output
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    @property
+    def findings(self):
+        return self.report["findings"]
+
+    @property
+    def verdicts(self):
+        """Each finding as (the owner's last name, severity, kind), sorted."""
+        return sorted((f["owner"]["name"].split("::")[-1], f["severity"], f["kind"]) for f in self.findings)
+
+    def junit(self, tag):
+        cases = ET.parse(self.folder / "junit.xml").iter("testcase")
+        return sorted(case.get("name") for case in cases if case.find(tag) is not None)
+
+    def failure_of(self, test):
+        return ET.parse(self.folder / "junit.xml").find(f".//testcase[@name='{test}']/failure").text
+
+    def explanation_of(self, test):
+        return self.failure_of(test).partition("- torchguard -")[2]
+
+    @property
+    def replays(self):
+        return len(re.findall(r"^torchguard: replay \d+", self.output, re.MULTILINE))
+
+
+class Suite:
+    def __init__(self, pytester, monkeypatch):
+        self.pytester = pytester
+        self.path = pytester.path
+        self.setenv = monkeypatch.setenv
+        self.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        self.setenv("COLUMNS", "100")
+        for name in "GITHUB_ACTIONS", "CI", "FORCE_COLOR", "PY_COLORS", "PYTEST_XDIST_WORKER":
+            monkeypatch.delenv(name, raising=False)
+        self.ini("")
+
+    def write(self, source, name="test_it.py"):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return self
+
+    def ini(self, text):
+        return self.write("[pytest]\n" + textwrap.dedent(text), "pytest.ini")
+
+    @contextlib.contextmanager
+    def started(self, *command, **options):
+        """Afterwards, whatever the command left in its own process group is stopped."""
+        with open(self.path / "output.txt", "w") as output:
+            options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **options}
+            process = self.pytester.popen(command, start_new_session=True, **options)
+        try:
+            yield process
+        finally:
+            # SIGTERM lets multiprocessing's resource tracker live to unlink leaked segments.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            process.wait(60)
+
+    def finish(self, process):
+        status = process.wait(240)
+        output = (self.path / "output.txt").read_text(errors="replace")
+        print(output)
+        return Result(self.path, status, output)
+
+    def await_end(self, pid):
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as handle:
+            assert select.select([handle], [], [], 60)[0], f"process {pid} is still running"
+
+    def command(self, *command, **options):
+        with self.started(*command, **options) as process:
+            return self.finish(process)
+
+    def pytest_command(self, *args):
+        return sys.executable, "-m", "pytest", "-p", "torchguard", f"--basetemp={self.path / '.tmp'}", *args
+
+    def plain(self, *args):
+        """No torchguard flag."""
+        return self.command(*self.pytest_command("--junitxml=junit.xml", *args))
+
+    def guarded(self, *args):
+        return self.plain("--torchguard", "--torchguard-json=report.json", *args)
+
+    def check_scenario(self, name, *args, unseen=(), unless_skipped=frozenset()):
+        """Run a file from `scenarios`, and require exactly the findings that its comments announce."""
+        source = (SCENARIOS / f"{name}.py").read_text()
+        result = self.write(source, f"test_{name}.py").guarded(*args)
+        unseen = {*unseen, *unless_skipped.intersection(result.junit("skipped"))}
+        expected = [each for each in expectations(source) if each[0] not in unseen]
+        found = [
+            (f["owner"]["name"].split("::")[-1], f["severity"], f["kind"], (f["origin"] or {}).get("line", 0))
+            for f in result.findings
+        ]
+        assert sorted(found) == sorted(expected)
+        assert result.report["switched_off"] == {}
+        failing = {owner for owner, severity, _, _ in expected if severity == "fail"}
+        tests = {owner for owner in failing if owner.startswith("test_")}
+        assert result.junit("failure") == sorted(tests | set(re.findall(r"def (test_fails_\w+)", source)))
+        assert bool(result.junit("error")) == bool(failing - tests)
+        return result
+
+
+def expectations(source):
+    """Read comments of the form `# expect SEVERITY KIND [of OWNER] [without origin]`, each on its origin line."""
+    functions = [
+        node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+    ]
+    expected = []
+    for number, line in enumerate(source.splitlines(), 1):
+        if found := re.search(r"# expect (\w+) (\w+)(?: of (\w+))?( without origin)?", line):
+            severity, kind, owner, no_origin = found.groups()
+            owner = owner or next(each.name for each in functions if each.lineno <= number <= each.end_lineno)
+            expected.append((owner, severity, kind, 0 if no_origin else number))
+    return expected

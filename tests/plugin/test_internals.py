@@ -1,0 +1,83 @@
+"""Each private API that we use. One of these fails when a new release changes it."""
+
+import sys
+import threading
+
+import pytest
+from harness import XDIST
+
+from pytest_torchguard.plugin import internals
+
+
+def test_running_config(pytestconfig):
+    assert internals.running_config() is pytestconfig
+
+
+def test_raw_ini_value(pytestconfig):
+    assert internals.raw_ini_value(pytestconfig, "testpaths") == ["tests"]
+
+
+@pytest.fixture
+def held():
+    local = ["local"]
+    yield local[0].upper()
+
+
+def test_fixture_internals(request):
+    request.getfixturevalue("held")
+    definition = request._fixture_defs["held"]
+    result, *finalizers = internals.fixture_holdings(definition)
+    assert result[0] == "LOCAL"
+    assert finalizers
+    assert isinstance(definition, internals.fixture_type())
+    assert callable(definition.finish)
+    assert "held" in internals.fixtures_used(request.node)
+
+
+class TestInstance:
+    def test_instance(self, request):
+        assert internals.instance_of(request.node) is self
+        internals.forget_instance(request.node)
+        assert internals.instance_of(request.node) is None
+
+
+def test_captured_log_records(request, caplog):
+    assert any(records is caplog.records for records in internals.captured_log_records(request.node))
+
+
+def test_last_failed_file(suite):
+    suite.write("def test_fails(): assert False").plain()
+    assert "test_fails" in internals.last_failed_file(suite.pytester.parseconfigure()).read_text()
+
+
+def test_report_gate(suite):
+    config, seen = suite.pytester.parseconfigure(), []
+
+    class Listener:
+        def pytest_runtest_logreport(self, report):
+            seen.append(report)
+
+    config.pluginmanager.register(Listener())
+    gate = internals.ReportGate(config)
+    report = pytest.TestReport("a.py::t", ("a.py", 0, "t"), {}, "passed", None, "call")
+    gate.hold(report)
+    config.hook.pytest_runtest_logreport(report=report)
+    assert seen == []
+    gate.release()
+    assert seen == [report]
+
+
+def test_xdist_exit_timeout(suite):
+    conftest = """
+        from xdist.workermanage import NodeManager
+        assert NodeManager.EXIT_TIMEOUT == 10
+        NodeManager.EXIT_TIMEOUT = 0
+    """
+    suite.write(conftest, "conftest.py").write("import atexit, time\ndef test_it(): atexit.register(time.sleep, 60)")
+    assert suite.guarded(*XDIST, "-otorchguard_exit_timeout=1").verdicts == [("test_it", "fail", "exit")]
+
+
+def test_cpython_internals():
+    assert threading._active[threading.get_ident()] is threading.current_thread()
+    assert callable(threading._register_atexit)
+    assert sys.modules["_frozen_importlib"]._ModuleLockManager("name")._name == "name"

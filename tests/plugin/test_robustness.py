@@ -1,0 +1,176 @@
+import pytest
+from harness import ABORT_AT_EXIT, LEAK
+
+from pytest_torchguard.trackers.registry import TRACKERS
+
+HOSTILE = """
+    import builtins, contextlib, errno, os, resource, subprocess, threading, time
+    from unittest import mock
+    import freezegun, psutil, pytest
+    KEPT, real_open = [], open
+
+    @pytest.fixture(scope="class")
+    def hostile(request):
+        with contextlib.ExitStack() as stack:
+            {hostility}
+            yield
+
+    class TestUnder:
+        def test_clean(self, hostile):
+            pass
+
+        def test_leaks_a_thread(self, hostile):
+            threading.Thread(target=threading.Event().wait, args=(60,), daemon=True).start()
+
+        def test_clean_again(self, hostile):
+            threading.Timer(0.01, int).start()
+
+    def test_leaks_a_file():
+        KEPT.append(open(__file__))
+"""
+USE_UP_DESCRIPTORS = """limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limit)
+            stack.callback(subprocess.Popen(["cat"], stdin=subprocess.PIPE).communicate)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, limit[1]))
+            with contextlib.suppress(OSError):
+                while True:
+                    stack.callback(os.close, os.dup(1))"""
+HOSTILITIES = {
+    "pyfakefs": "request.getfixturevalue('fs_class')",
+    "freezegun": "stack.enter_context(freezegun.freeze_time('2020-01-01'))",
+    "os": "stack.enter_context(mock.patch.multiple(os, **dict.fromkeys('getpid listdir fstat stat waitid'.split())))",
+    "time": "stack.enter_context(mock.patch.multiple(time, sleep=None, monotonic=lambda: 0))",
+    "open": "stack.enter_context(mock.patch('builtins.open', mock.mock_open()))",
+    "psutil": "stack.enter_context(mock.patch.object(psutil, 'Process', None))",
+    "descriptors": USE_UP_DESCRIPTORS,
+    "chdir": "stack.callback(os.chdir, os.getcwd()); os.chdir('/')",
+}
+
+
+@pytest.mark.parametrize("hostility", HOSTILITIES)
+def test_verdicts_under_hostile_tests(suite, hostility):
+    suite.write(HOSTILE.format(hostility=HOSTILITIES[hostility]))
+    result = suite.guarded("-pfakefs", "-otorchguard_grace=1")
+    assert result.verdicts == [("test_leaks_a_file", "fail", "fd"), ("test_leaks_a_thread", "fail", "thread")]
+    assert result.report["switched_off"] == {}
+    assert "2 failed, 2 passed" in result.output
+
+
+def test_forked_child_is_left_alone(suite):
+    suite.write("""
+        import os, threading
+
+        def test_forks():
+            pid = os.fork()
+            if pid == 0:
+                kept = open(__file__)
+                threading.Thread(target=int).start()
+                os._exit(7)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+    """)
+    result = suite.guarded()
+    assert (result.status, result.findings) == (0, [])
+
+
+def breaking(module, target, error="ZeroDivisionError('injected')"):
+    return f"""
+        import errno, pytest_torchguard.{module} as module
+        def broken(*args, **kwargs):
+            raise {error}
+        module.{target} = broken
+    """
+
+
+def assert_contained(result, check, status=0):
+    assert result.status == status
+    assert "INTERNALERROR" not in result.output
+    assert result.output.count(f"switched off {check} after a fault") == 1
+
+
+CLEAN = "import threading\ndef test_one(): threading.Timer(0.01, open(__file__).close).start()\ndef test_two(): pass"
+
+
+@pytest.mark.parametrize("tracker", TRACKERS, ids=lambda tracker: tracker.__name__)
+@pytest.mark.parametrize("method", ["__init__", "poll"])
+def test_fault_in_a_tracker(suite, tracker, method):
+    module = tracker.__module__.removeprefix("pytest_torchguard.")
+    suite.write(CLEAN).write(breaking(module, f"{tracker.__name__}.{method}"), "conftest.py")
+    assert_contained(suite.guarded(), tracker.kinds[0])
+
+
+@pytest.mark.parametrize(
+    ("module", "target", "check"),
+    [
+        ("trackers.scene", "Scene.birth", "fd"),
+        ("trackers.descriptors", "OpenDescriptor.alive", "fd"),
+        ("trackers.descriptors", "OpenDescriptor.describe", "fd"),
+        ("blame.settling", "bundle", "blame"),
+        ("system.imports", "Imports.install", "import tracking"),
+        ("plugin.guard", "Scene", "the guard"),
+    ],
+)
+def test_fault_while_judging(suite, mode, module, target, check):
+    suite.write(LEAK).write(breaking(module, target), "conftest.py")
+    assert_contained(suite.guarded("-otorchguard_warn=fd", *mode), check)
+
+
+@pytest.mark.parametrize(
+    ("module", "target", "check"),
+    [
+        ("report.files", "render_json", "the JSON report"),
+        ("report.files", "render_html", "the HTML report"),
+        ("plugin.results", "summary", "the summary"),
+        ("plugin.results", "annotation_lines", "annotations"),
+        ("plugin.results", "reconcile", "the baseline"),
+    ],
+)
+def test_fault_in_a_reporter(suite, module, target, check):
+    suite.write(CLEAN).write(breaking(module, target), "conftest.py")
+    assert_contained(suite.guarded("--torchguard-html=report.html"), check)
+
+
+@pytest.mark.parametrize(
+    ("module", "target", "check"),
+    [("blame.settling", "find_holder", "kept by"), ("plugin.reports", "messages", "messages")],
+)
+def test_fault_in_the_wording_keeps_the_verdict(suite, module, target, check):
+    result = suite.write(LEAK).write(breaking(module, target), "conftest.py").guarded()
+    assert_contained(result, check, status=1)
+    assert result.junit("failure") == ["test_leaks"]
+
+
+def test_fault_fails_a_strict_run(suite):
+    suite.write(CLEAN).write(breaking("trackers.state", "State.poll"), "conftest.py")
+    assert_contained(suite.guarded("--torchguard-strict"), "state", status=1)
+
+
+FULL_DISK = """
+    import errno, os
+    def fsync(fd):
+        raise OSError(errno.ENOSPC, "No space left on device")
+    os.fsync = fsync
+"""
+
+
+def test_full_disk_loses_nothing(suite):
+    before = "torchguard baseline, format 1\n# a comment\n"
+    suite.write(LEAK).write(before, "known.txt").write(FULL_DISK, "full_disk.py")
+    flags = "--torchguard-baseline=known.txt", "--torchguard-update-baseline", "--torchguard-html=report.html"
+    result = suite.guarded("-pfull_disk", *flags)
+    for check in "the baseline", "the JSON report", "the HTML report":
+        assert_contained(result, check)
+    assert (suite.path / "known.txt").read_text() == before
+    assert not list(suite.path.glob(".*.tmp"))
+
+
+def test_full_disk_while_amending_reports_keeps_the_exit_verdict(suite):
+    suite.write(f"def test_it():\n    {ABORT_AT_EXIT}").write(FULL_DISK, "full_disk.py")
+    result = suite.plain("--torchguard", "-pfull_disk")
+    for check in "the JUnit report", "the --lf cache":
+        assert_contained(result, check, status=1)
+
+
+def test_no_room_for_the_watchers_records(suite):
+    full = "OSError(errno.ENOSPC, 'No space left on device')"
+    suite.write(CLEAN).write(breaking("shutdown.records", "Folder.post", full), "conftest.py")
+    assert_contained(suite.guarded(), "exit")

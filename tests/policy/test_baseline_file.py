@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_torchguard.model import KINDS
+from pytest_torchguard.policy.baseline import Baseline, Entry, read_baseline
+from pytest_torchguard.policy.errors import BadInput
+
+SAMPLE = (Path(__file__).parents[1] / "samples/baseline-1.txt").read_text()
+ENTRIES = [
+    Entry("*", "dataloader", "tests/data.py", "cached_loader"),
+    Entry("tests/test_a.py::TestLogs::test_scalar", "thread", "tests/test_a.py", "test_scalar"),
+    Entry("tests/test_b|c.py::test_exit", "exit", "-", "crash"),
+]
+
+
+def read(folder, data):
+    (folder / "known.txt").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_baseline(folder / "known.txt")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        SAMPLE,
+        SAMPLE.replace("\n", "\r\n"),
+        SAMPLE.replace("\n", "  \n\n\t"),
+        SAMPLE.replace(" | ", "|").replace("thread|", "Thread|").rstrip(),
+        SAMPLE.encode("utf-8-sig"),
+        SAMPLE.encode("utf-16"),
+        SAMPLE + SAMPLE,
+    ],
+    ids=["plain", "crlf", "spaces", "retyped", "bom", "utf-16", "joined"],
+)
+def test_format_1_as_people_save_it(tmp_path, data):
+    assert list(read(tmp_path, data).entries) == ENTRIES
+
+
+def test_rewriting_changes_nothing(tmp_path):
+    read(tmp_path, SAMPLE).write(tmp_path / "known.txt")
+    assert (tmp_path / "known.txt").read_text() == SAMPLE
+
+
+def test_comments_outlive_their_entry(tmp_path):
+    baseline = read(tmp_path, SAMPLE)
+    baseline.update([], ENTRIES[1:2])
+    baseline.write(tmp_path / "known.txt")
+    assert "# Goes away with the next logger release.\n# flush thread\n" in (tmp_path / "known.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("data", "error"),
+    [
+        (SAMPLE + "<<<<<<< HEAD\n", ":7: .*merge conflict"),
+        (SAMPLE + "a | fd | b\n", ":7: expected 'owner"),
+        (SAMPLE + "a | treads | b | c\n", ":7: .*Did you mean 'thread'"),
+        (SAMPLE.replace("format 1", "format 2"), ":2: .*newer"),
+        (SAMPLE.encode() + b"\xff\n", ":7: .*UTF-8"),
+        ("import this\n", ":1: a baseline begins with"),
+    ],
+)
+def test_damage_is_named_with_its_line(tmp_path, data, error):
+    with pytest.raises(BadInput, match=f"known.txt{error}"):
+        read(tmp_path, data)
+
+
+FIELD = st.text(st.characters(codec="utf-8"), min_size=1)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.sets(st.builds(Entry, FIELD, st.sampled_from(KINDS), FIELD, FIELD), max_size=5))
+def test_any_names_survive_a_round_trip(tmp_path_factory, entries):
+    path, baseline = tmp_path_factory.getbasetemp() / "round-trip.txt", Baseline()
+    baseline.update(entries, [])
+    baseline.write(path)
+    assert list(read_baseline(path).entries) == sorted(entries)

@@ -1,0 +1,102 @@
+import pytest
+from harness import ABORT_AT_EXIT, XDIST
+
+OLD_SUITE = """
+import functools, pytest
+KEPT = []
+
+@functools.cache
+def shared():
+    return open(__file__)
+
+@pytest.fixture(scope="module")
+def careless():
+    KEPT.append(open(__file__))
+
+@pytest.mark.parametrize("case", [1, 2])
+def test_old(case):
+    if case == 2:
+        KEPT.append(open(__file__))
+
+def test_first_user(): shared()
+def test_second_user(): shared()
+def test_fixture_user(careless): pass
+"""
+CACHE = "* | fd | test_it.py | shared"
+FIXTURE = "test_it.py::careless | fd | test_it.py | careless"
+OLD = "test_it.py::test_old | fd | test_it.py | test_old"
+FIXED = OLD_SUITE.replace("open(__file__)", "None")
+
+
+@pytest.fixture
+def adopted(suite):
+    suite.ini("torchguard_baseline = known.txt").write(OLD_SUITE)
+    assert suite.guarded("--torchguard-update-baseline").status == 0
+    return suite
+
+
+def entries(suite):
+    return (suite.path / "known.txt").read_text().splitlines()[2:]
+
+
+def test_old_leaks_pass_and_a_new_one_fails(adopted, mode):
+    assert entries(adopted) == [CACHE, FIXTURE, OLD]
+    adopted.write("\n\n# lines move\n" + OLD_SUITE + "def test_new(): KEPT.append(open(__file__))")
+    result = adopted.guarded("--torchguard-strict", "-k", "not first_user", *mode)
+    assert (result.junit("failure"), result.junit("error"), result.report["stale"]) == (["test_new"], [], [])
+
+
+def test_update_under_xdist_writes_the_same_file(adopted):
+    (adopted.path / "known.txt").unlink()
+    adopted.guarded("--torchguard-update-baseline", *XDIST[:3])
+    assert entries(adopted) == [CACHE, FIXTURE, OLD]
+
+
+def test_stale_entries_are_reported_fail_when_strict_and_go_on_update(adopted, mode):
+    result = adopted.write(FIXED).guarded(*mode)
+    assert (result.status, result.report["stale"]) == (0, [CACHE, FIXTURE, OLD])
+    assert "3 stale baseline entries" in result.output
+    assert adopted.guarded("--torchguard-strict", *mode).status == 1
+    adopted.guarded("--torchguard-update-baseline", *mode)
+    assert entries(adopted) == []
+
+
+@pytest.mark.parametrize(
+    ("selection", "left"),
+    [(["-k", "test_old"], [CACHE, FIXTURE]), (["test_it.py::test_old[1]"], [CACHE, FIXTURE, OLD])],
+)
+def test_partial_run_changes_only_owners_that_ran_in_full(adopted, selection, left):
+    adopted.write(FIXED).guarded("--torchguard-update-baseline", *selection)
+    assert entries(adopted) == left
+
+
+def test_skipped_owner_is_not_stale_but_a_vanished_one_is(adopted):
+    adopted.write(OLD_SUITE.replace("    if case == 2:", "    pytest.skip()\n    if case == 2:"))
+    assert adopted.guarded().report["stale"] == []
+    adopted.write(OLD_SUITE.replace("test_old", "test_renamed").replace("careless", "other"))
+    assert adopted.guarded("-k", "first_user").report["stale"] == [FIXTURE, OLD]
+
+
+def test_library_cache_is_accepted_for_whoever_fills_it(suite):
+    library = "import functools\n@functools.cache\ndef connect(): return open(__file__)"
+    suite.ini("torchguard_baseline = known.txt\npythonpath = site-packages").write(library, "site-packages/lib.py")
+    suite.write("import lib\ndef test_a(): lib.connect()\ndef test_b(): lib.connect()")
+    suite.guarded("--torchguard-update-baseline")
+    assert entries(suite) == ["* | fd | site-packages/lib.py | connect"]
+    assert suite.guarded("-k", "test_b").verdicts == [("test_b", "accepted", "fd")]
+
+
+def test_damaged_baseline_is_never_overwritten(adopted):
+    damaged = (adopted.path / "known.txt").read_text() + "=======\n"
+    result = adopted.write(damaged, "known.txt").guarded("--torchguard-update-baseline")
+    assert (result.status, (adopted.path / "known.txt").read_text()) == (pytest.ExitCode.USAGE_ERROR, damaged)
+    assert "known.txt:6" in result.output
+
+
+def test_exit_finding_is_recorded_and_then_costs_no_replay(suite):
+    suite.ini("torchguard_baseline = known.txt").write(f"def test_it():\n    {ABORT_AT_EXIT}")
+    suite.guarded("--torchguard-update-baseline", *XDIST)
+    assert entries(suite) == ["test_it.py::test_it | exit | - | crash"]
+    result = suite.guarded(*XDIST)
+    assert (result.status, result.replays, result.verdicts) == (0, 0, [("test_it", "accepted", "exit")])
+    assert suite.write("def test_it(): pass").guarded("--torchguard-strict").status == 1

@@ -1,0 +1,46 @@
+import html
+import os
+import re
+import shutil
+
+import pytest
+from harness import XDIST
+
+from pytest_torchguard.model import Finding, Owner, Run, Sample
+from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.report.html_report import render_html
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+
+OFFLINE = ("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic")
+ATTACK = "</script><img src=x onerror=alert(1)>"
+
+
+def rendered(suite, fragment=""):
+    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={suite.path / 'profile'}", *OFFLINE]
+    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+    output = suite.command(CHROMIUM, *flags, "--dump-dom", (suite.path / "report.html").as_uri() + fragment).output
+    return re.sub(r"<script.*?</script>", "", output, flags=re.DOTALL)
+
+
+def test_each_worker_has_a_timeline_whose_step_leads_to_its_finding(suite):
+    leaky = f"import pytest\nKEPT = []\ndef test_a(): pass\n@pytest.mark.parametrize('name', [{ATTACK!r}])\n"
+    suite.write(leaky + "def test_leaks(name): KEPT.append(open(__file__))").write("def test_b(): pass", "test_b.py")
+    suite.guarded("--torchguard-html=report.html", *XDIST)
+    page = rendered(suite, "#finding-0")
+    assert re.findall(r"<h2>(gw\d)", page) == ["gw0", "gw1"]
+    assert re.findall(r'class="step fail" href="(.*?)"', page) == ["#finding-0"]
+    assert re.search(r'<path d="M0 90H1.5V10H2"', page)
+    assert re.search(r'<details id="finding-0" class="fail" open', page)
+    assert f"test_leaks[{html.escape(ATTACK)}]<small>" in page
+    assert not re.search(r"(src|href)=\"?(http|//)", (suite.path / "report.html").read_text())
+
+
+def test_page_does_not_grow_an_element_for_each_of_20000_tests(suite):
+    samples = [Sample("pytest", f"test_{n}", {"fd": n // 100}, [0] if n == 9 else []) for n in range(20_000)]
+    run = Run([Finding("fd", "fail", Owner("test", "test_9"), "1 file", "file")], 20_000, samples=samples)
+    (suite.path / "report.html").write_text(render_html(run, Settings(suite.path)))
+    page = rendered(suite)
+    assert "20000 tests, in the order run" in page
+    assert page.count("<") < 200

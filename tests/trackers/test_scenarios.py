@@ -1,0 +1,96 @@
+import pytest
+
+PSUTIL_BACK_END = """
+from pytest_torchguard.system import linux
+linux.available = lambda: False
+"""
+WITHOUT_TORCH = ["fd", "process", "thread", "shm", "fixtures"]
+WITH_TORCH = [pytest.param(name, marks=pytest.mark.torch) for name in ("dataloader", "state", "checkpoint", "teardown")]
+
+
+@pytest.mark.parametrize("name", WITHOUT_TORCH + WITH_TORCH)
+def test_scenario(suite, name, mode):
+    assert suite.check_scenario(name, *mode).report["exit"] == "clean"
+
+
+@pytest.mark.parametrize("name", WITHOUT_TORCH + WITH_TORCH)
+def test_scenario_on_the_psutil_back_end(suite, name):
+    suite.write(PSUTIL_BACK_END, "conftest.py")
+    result = suite.check_scenario(name, unseen={"test_unread_batches_under_file_system"})
+    assert "psutil back end" in result.output
+
+
+def test_native_pipe_only_warns(suite):
+    suite.write("""
+        import ctypes
+
+        def test_native():
+            assert ctypes.CDLL(None).pipe((ctypes.c_int * 2)()) == 0
+    """)
+    result = suite.guarded()
+    assert (result.status, result.verdicts) == (0, [("test_native", "warn", "fd")])
+
+
+def test_native_open_hidden_by_a_close_is_not_blamed_on_a_later_test(suite):
+    suite.write("""
+        import io, os
+        OLD, KEPT = os.open(os.devnull, os.O_RDONLY), []
+
+        def test_swaps():
+            os.close(OLD)
+            KEPT.append(io.FileIO(__file__))
+
+        def test_closes_another():
+            os.close(OTHER)
+
+        OTHER = os.open(os.devnull, os.O_RDONLY)
+    """)
+    assert suite.guarded().verdicts == []
+
+
+@pytest.mark.torch
+def test_torch_imported_in_the_middle_of_a_test_is_tracked(suite):
+    suite.write("""
+        import sys
+        KEPT = []
+
+        def test_plugin_does_not_import_torch():
+            assert "torch" not in sys.modules
+
+        def test_imports_and_leaks():
+            import torch
+            KEPT.append(torch.ones(1).share_memory_())
+    """)
+    assert suite.guarded().verdicts == [("test_imports_and_leaks", "fail", "shm")]
+
+
+@pytest.mark.torch
+def test_batches_waiting_in_the_iterator_are_part_of_it(suite):
+    suite.write("""
+        import multiprocessing, torch
+        KEPT, SECOND_SENT = [], multiprocessing.Event()
+
+        class FirstIsLast(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                if index == 0:
+                    SECOND_SENT.wait()
+                return torch.ones(1)
+
+        def test_out_of_order():
+            KEPT.append(batches := iter(torch.utils.data.DataLoader(FirstIsLast(), num_workers=2)))
+            assert batches._worker_result_queue._reader.poll(60)
+            SECOND_SENT.set()
+            next(batches)
+    """)
+    (finding,) = suite.guarded().findings
+    assert "prefetched tensor" in finding["details"]["also holds"]
+
+
+@pytest.mark.torch
+def test_ignored_error_is_shown_once_and_others_are_left_to_pytest(suite):
+    output = suite.check_scenario("teardown").output
+    warnings = output.partition("warnings summary")[2].partition("= torchguard =")[0]
+    assert "pytest's business" in warnings
+    assert "EOFError" not in warnings
