@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from dataclasses import dataclass, replace
+import itertools
+from dataclasses import dataclass
 
 from pytest_torchguard.blame.bundles import Bundle
 from pytest_torchguard.blame.ledger import Ledger
@@ -49,14 +50,14 @@ def describe(bundle: Bundle, ledger: Ledger) -> Leak | None:
         maker = whole.maker
         if maker.member and rank in (Rank.PROCESS, Rank.THREAD):
             noun = maker.member if rank is Rank.PROCESS or maker is not LOADER else "DataLoader thread"
-            leads = [replace(facts, noun=noun, subject=maker.subject) for facts in leads]
+            leads = [facts._replace(noun=noun, subject=maker.subject) for facts in leads]
         elif rank is Rank.DESCRIPTOR:
             subject = f"finished_{maker.subject}" if maker.subject in ("dataloader", "pool") else maker.subject
-            leads = [replace(facts, subject=subject, details=(("part of", maker.title),)) for facts in leads]
+            leads = [facts._replace(subject=subject, details=(("part of", maker.title),)) for facts in leads]
             if maker is LOADER and whole.ref() is None:
                 doubt = "the loader is gone, and only torch's own exit hook keeps these"
         elif maker.subject == "mp_process":
-            leads = [replace(facts, subject=maker.subject) for facts in leads]
+            leads = [facts._replace(subject=maker.subject) for facts in leads]
     return Leak(bundle, kind, bundle.lead.birth.stack, leads, resources, other_parts, doubt)
 
 
@@ -92,8 +93,9 @@ def _summary(leads: list[Facts]) -> str:
         if len(labels) > 1 and all(label.removeprefix(prefix).isdigit() for label in labels):
             labels = [label.removeprefix(prefix) for label in labels]
             labels[0] = f"{prefix.strip()}s {labels[0]}"
-    if len(labels) > _LABELS_SHOWN:
-        labels[_LABELS_SHOWN:] = ["..."]
+    shown = max(1, sum(width <= _LABEL_WIDTH for width in itertools.accumulate(map(len, labels[:_LABELS_SHOWN]))))
+    if len(labels) > shown:
+        labels[shown:] = ["..."]
     if size := sum(facts.size for facts in leads):
         labels.append(in_bytes(size))
     text = f"{counted(count, first.noun)} {'is' if count == 1 else 'are'} {first.state}"

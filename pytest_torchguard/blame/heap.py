@@ -9,7 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pytest_torchguard.system.real import real
-from pytest_torchguard.trackers.handles import Reader, Readers
+from pytest_torchguard.trackers.handles import GRAPH, Reader, Readers
 
 Expander = Callable[[Any], Iterable[object]]
 
@@ -90,8 +90,8 @@ class Walk:
             read, expand = plans.get(id(type(item))) or self._plan(type(item))
             if id(item) in wanted:
                 yield id(item), item
-            if read is not None:
-                yield from ((handle, item) for handle in read(item) if handle in wanted)
+            if read is not None and (found := [handle for handle in read(item) if handle in wanted]) != [GRAPH]:
+                yield from ((handle, item) for handle in found)
             for child in expand(item):
                 if id(type(child)) not in skipped and id(child) not in parents:
                     parents[id(child)] = item

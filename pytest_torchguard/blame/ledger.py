@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from pytest_torchguard.model import Owner
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
 from pytest_torchguard.system.real import real
-from pytest_torchguard.trackers.base import Facts, Suspect, Tracker
-from pytest_torchguard.trackers.registry import TRACKERS
+from pytest_torchguard.trackers.base import Facts, Suspect
+from pytest_torchguard.trackers.registry import TRACKERS, Registration
 from pytest_torchguard.trackers.scene import NOBODY, Scene, Tenure
 
 _REMEMBERED = 10_000
@@ -25,14 +26,19 @@ class Ledger:
         self._running = [NOBODY]
         #: What closed owners left behind, to explain later failures with.
         self._past: collections.deque[Suspect] = collections.deque(maxlen=_REMEMBERED)
-        self._trackers: list[tuple[str, Tracker]] = []
+        self._trackers: list[tuple[str, Callable[[], Iterable[Suspect]]]] = []
         self._polling = False
         with scene.faults.contained(IMPORT_TRACKING):
             scene.imports.install(self._import_begins)
-        for tracker in TRACKERS:
-            if not all(kind in scene.off for kind in tracker.kinds):
-                with scene.faults.contained(tracker.kinds[0]):
-                    self._trackers.append((tracker.kinds[0], tracker(scene)))
+        for registration in TRACKERS:
+            start = functools.partial(self._start, registration)
+            scene.imports.when_loaded(registration.module, registration.needs, start)
+
+    def _start(self, registration: Registration, needed: object) -> None:
+        scene, tracker = self.scene, registration.load()
+        if not all(kind in scene.off for kind in tracker.kinds):
+            with scene.faults.contained(tracker.kinds[0]):
+                self._trackers.append((tracker.kinds[0], tracker(scene).poll))
 
     def poll(self) -> None:
         """Charge what has appeared since the last poll to its owner."""
@@ -42,11 +48,11 @@ class Ledger:
         try:
             if faults:
                 self.scene.imports.catch_up()
-            for name, tracker in self._trackers:
+            for name, poll in self._trackers:
                 if name in faults:
                     continue
                 try:
-                    for suspect in tracker.poll():
+                    for suspect in poll():
                         self.charge(suspect, suspect.birth.tenure)
                 except Exception as error:
                     faults.record(name, error)

@@ -25,6 +25,7 @@ from pytest_torchguard.shutdown.clues import Clues
 from pytest_torchguard.shutdown.leaving import take_leave
 from pytest_torchguard.shutdown.records import Farewell, Folder
 from pytest_torchguard.system import open_backend
+from pytest_torchguard.system.faults import Faults
 
 _SECONDS_TO_END_A_HANG = 15
 
@@ -48,6 +49,7 @@ class Activation:
             self.settings = settings_for_replay(settings) if self._order else settings
             self._policy = Policy(self.settings)
         self.guard: Guard | None = None
+        self._faults = Faults()
         self._clues: Clues | None = None
         self._census: Census | None = None
         self._results: Results | None = None
@@ -68,18 +70,20 @@ class Activation:
             self._census = Census(config)
             register(self._census)
 
-    def start_guard(self) -> Guard:
-        if self.guard is None:
-            self.guard = Guard(self._config, self._policy, os.getppid() if self._folder else None)
-            self._config.pluginmanager.register(self.guard)
-            self._clues = Clues(self.guard.ledger) if self._folder else None
-        return self.guard
+    def start_guard(self) -> None:
+        if self.guard is None and not self._faults:
+            with self._faults.contained("the guard"):
+                self.guard = Guard(self._config, self._policy, self._faults, os.getppid() if self._folder else None)
+                self._config.pluginmanager.register(self.guard)
+                self._clues = Clues(self.guard.ledger) if self._folder else None
 
     def read_marks(self, items: list[pytest.Item]) -> None:
         with _as_usage_error():
             guarded = {item: guarding for item in items if (guarding := guarding_of(item, self.settings))}
         if guarded and watching.runs_tests(self._config.option):
-            self.start_guard().guarded = guarded
+            self.start_guard()
+        if self.guard:
+            self.guard.guarded = guarded
 
     def pytest_report_header(self) -> list[str]:
         with contextlib.closing(open_backend()) as backend:
@@ -92,7 +96,7 @@ class Activation:
 
     def _closing_news(self) -> Plain:
         if self.guard is None:
-            return {}
+            return {"faults": dict(self._faults)}
         return {**self.guard.closing_news(), **(self._census.closing_news() if self._census else {})}
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -118,7 +122,7 @@ class Activation:
                     farewell.isolated.append(item.nodeid)
                 if rules := tuple(rule for rule in guarding.allow if rule.kind in ("exit", "*")):
                     farewell.allow[item.nodeid] = rules
-            with self.guard.ledger.scene.faults.contained("exit"):
+            with self._faults.contained("exit"):
                 self._clues.add_to(farewell)
         return farewell
 

@@ -23,7 +23,7 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
 
     def seconds(name: str) -> float:
         value = ini_value(config, f"torchguard_{name}")
-        return getattr(Settings, name) if value == "" else parse_seconds(value, place(f"torchguard_{name}"))
+        return Settings._field_defaults[name] if value == "" else parse_seconds(value, place(f"torchguard_{name}"))
 
     def rules(name: str) -> tuple[Rule, ...]:
         value = ini_value(config, name)

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from types import CodeType
 from typing import Any
 
 import pytest
 
 from pytest_torchguard.model import Finding, Owner
 from pytest_torchguard.plugin import internals
-from pytest_torchguard.plugin.judge import Judge
-from pytest_torchguard.plugin.leftovers import PytestLeftovers
+from pytest_torchguard.plugin.judge import Judge, code_of
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.trackers.scene import Tenure
@@ -25,22 +21,15 @@ __tracebackhide__ = True
 _XUNIT = re.compile(r"_+(?:xunit|unittest)_(setup_module|setup_class|setUpClass)_fixture")
 
 
-def code_of(function: Any) -> CodeType | None:
-    with contextlib.suppress(ValueError):
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        return code if isinstance(code, CodeType) else None
-    return None
-
-
-@dataclass
 class _Fixture:
-    tenure: Tenure
-    name: str
-    code: CodeType | None
     #: What the guarded tests that used it allow, taken together.
     guarding: Guarding | None = None
-    failed: bool = False
-    user_raised: bool = False
+    failed = user_raised = False
+
+    def __init__(self, tenure: Tenure, definition: Any) -> None:
+        self.tenure = tenure
+        self.name: str = definition.argname
+        self.function: object = definition.func
 
 
 class WiderFixtures:
@@ -61,21 +50,21 @@ class WiderFixtures:
     def names(self) -> list[str]:
         return [fixture.name for fixture in self._live.values()]
 
-    def _owner(self, definition: Any, node: Any, code: CodeType | None) -> Owner:
+    def _owner(self, definition: Any, node: Any) -> Owner:
         if xunit := _XUNIT.match(definition.argname):
             module = vars(node.obj) if xunit[1] == "setup_module" else {}
             return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
+        code = code_of(definition.func)
         file = self._ledger.scene.places.short(code.co_filename) if code else definition.baseid
         return Owner("fixture", f"{file}::{definition.argname}")
 
     @contextlib.contextmanager
     def setting_up(self, definition: Any, request: pytest.FixtureRequest) -> Iterator[None]:
-        code = code_of(definition.func)
-        tenure = Tenure(self._owner(definition, request.node, code))
+        tenure = Tenure(self._owner(definition, request.node))
         tenure.guarded = self._ledger.scene.current.guarded
         test_class = request.cls if request.scope == "class" else None
         tenure.roots = lambda: [*internals.fixture_holdings(definition), *_class_data(test_class)]
-        fixture = self._live[definition] = _Fixture(tenure, definition.argname, code)
+        fixture = self._live[definition] = _Fixture(tenure, definition)
         try:
             with self._ledger.running(tenure):
                 yield
@@ -121,11 +110,9 @@ class WiderFixtures:
             if not fixture.failed:
                 self.judged.add(tenure.owner.name)
             if judge.is_suspicious(tenure):
-                leftovers = PytestLeftovers(
-                    judge.tracebacks, item, self.names, raised=fixture.failed or fixture.user_raised
-                )
-                for finding in judge.findings(tenure, judge.terms(tenure, fixture.guarding, leftovers, fixture.code)):
-                    self.findings.append(judge.policy.conclude(finding, failed_anyway=fixture.failed))
+                raised = fixture.failed or fixture.user_raised
+                found = judge.findings(tenure, fixture.guarding, fixture.function, item, self.names, raised=raised)
+                self.findings += [judge.policy.conclude(finding, failed_anyway=fixture.failed) for finding in found]
         self._ledger.leave(tenure)
         self._ledger.close(tenure)
 
@@ -139,4 +126,4 @@ def _together(first: Guarding, second: Guarding) -> Guarding:
     if first == second:
         return second
     graces = [grace for grace in (first.grace, second.grace) if grace is not None]
-    return replace(first, allow=tuple(dict.fromkeys(first.allow + second.allow)), grace=max(graces, default=None))
+    return first._replace(allow=tuple(dict.fromkeys(first.allow + second.allow)), grace=max(graces, default=None))

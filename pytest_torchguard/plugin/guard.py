@@ -7,13 +7,11 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.blame.explain import explain
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding, Owner, Plain, to_plain
-from pytest_torchguard.plugin.fixtures import WiderFixtures, code_of
+from pytest_torchguard.plugin.fixtures import WiderFixtures
 from pytest_torchguard.plugin.internals import ReportGate
 from pytest_torchguard.plugin.judge import Judge
-from pytest_torchguard.plugin.leftovers import PytestLeftovers
 from pytest_torchguard.plugin.marks import guarding_of
 from pytest_torchguard.plugin.reports import Verdicts, add_explanation
 from pytest_torchguard.policy.errors import BadInput
@@ -52,9 +50,9 @@ class Case:
 
 
 class Guard:
-    def __init__(self, config: pytest.Config, policy: Policy, reaper: int | None) -> None:
+    def __init__(self, config: pytest.Config, policy: Policy, faults: Faults, reaper: int | None) -> None:
         self._settings = settings = policy.settings
-        self._scene = Scene(str(config.rootpath), Faults(), settings.off, reaper)
+        self._scene = Scene(str(config.rootpath), faults, settings.off, reaper)
         self._scene.intercept_errors = not settings.report_only
         config.add_cleanup(self._scene.cleanups.close)
         self.ledger = Ledger(self._scene)
@@ -129,9 +127,8 @@ class Guard:
             self._reread_marks(case)
         self._fixtures.used_by(item, case.guarding, raised=case.raised)
         if case.guarding and self.judge.is_suspicious(tenure):
-            leftovers = PytestLeftovers(self.judge.tracebacks, item, self._fixtures.names, raised=case.raised)
-            terms = self.judge.terms(tenure, case.guarding, leftovers, code_of(getattr(item, "function", None)))
-            case.findings += self.judge.findings(tenure, terms)
+            function, fixtures = getattr(item, "function", None), self._fixtures.names
+            case.findings += self.judge.findings(tenure, case.guarding, function, item, fixtures, raised=case.raised)
         self.ledger.leave(tenure, polled=case.guarding is not None)
         self.ledger.close(tenure)
 
@@ -162,7 +159,8 @@ class Guard:
             self.judge.tracebacks.add(call.excinfo)
         if report.outcome == "failed":
             case.failed = True
-            self._explain(call, report)
+            if call.excinfo is not None and self.guarded:
+                add_explanation(report, self.judge.explanation(call.excinfo.value, report.capstderr))
         if call.when == "teardown":
             self._conclude(case, report)
         elif report.outcome == "skipped" or (call.when == "call" and report.outcome == "passed"):
@@ -171,12 +169,6 @@ class Guard:
             self.ledger.poll()
             case.from_setup = frozenset(case.tenure.suspects)
         return report
-
-    def _explain(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-        faults = self._scene.faults
-        if call.excinfo is not None and self.guarded and "explanations" not in faults:
-            with faults.contained("explanations"):
-                add_explanation(report, explain(call.excinfo.value, report.capstderr, self.ledger))
 
     def _conclude(self, case: Case, teardown: pytest.TestReport) -> None:
         self._judge(case)

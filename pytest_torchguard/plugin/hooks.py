@@ -42,8 +42,11 @@ def _activate(config: pytest.Config) -> Activation:
     return config.stash[_ACTIVATION]
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add_options(parser)
+    # pytest would rewrite the asserts of all our modules, in every run if it can't write bytecode.
+    # This private API is used here, and not in `internals`, because it must come before that import.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("pytest_torchguard")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # before capture and coverage start

@@ -1,20 +1,38 @@
-"""Judging one owner, under the run's policy."""
+"""Judging one owner, under the run's policy.
+
+What only suspicion needs is imported on the first suspicion, so that a clean run starts quickly.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
+from collections.abc import Collection, Iterator
 from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import pytest
 
 from pytest_torchguard.blame.ledger import Ledger
-from pytest_torchguard.blame.settling import Leftovers, Settlement, Terms
 from pytest_torchguard.model import Finding
-from pytest_torchguard.plugin.leftovers import Tracebacks
 from pytest_torchguard.plugin.timeouts import Timeouts
+from pytest_torchguard.plugin.tracebacks import Tracebacks
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.policy.verdict import Policy
 from pytest_torchguard.trackers.scene import Tenure
 
-BLAME = "blame"
+if TYPE_CHECKING:
+    from pytest_torchguard.blame.settling import Terms
+
+_BLAME, _EXPLANATIONS = "blame", "explanations"
+
+
+def code_of(function: Any) -> CodeType | None:
+    with contextlib.suppress(ValueError):
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return code if isinstance(code, CodeType) else None
+    return None
 
 
 class Judge:
@@ -23,25 +41,57 @@ class Judge:
         self.policy = policy
         self.timeouts = Timeouts()
         self.tracebacks = Tracebacks()
-
-    def terms(self, tenure: Tenure, guarding: Guarding, leftovers: Leftovers, code: CodeType | None) -> Terms:
-        grace = self.policy.settings.grace if guarding.grace is None else guarding.grace
-        decide = functools.partial(self.policy.decide, allow=guarding.allow)
-        return Terms(tenure.owner, grace, decide, leftovers, code)
+        self._scene = ledger.scene
 
     def is_suspicious(self, tenure: Tenure) -> bool:
         self.ledger.poll()
-        return bool(tenure.suspects) and any(map(self.ledger.is_alive, tenure.suspects))
+        alive = bool(tenure.suspects) and any(map(self.ledger.is_alive, tenure.suspects))
+        return alive and _BLAME not in self._scene.faults
 
-    def findings(self, tenure: Tenure, terms: Terms) -> list[Finding]:
+    @contextlib.contextmanager
+    def settling(self) -> Iterator[None]:
+        with self._scene.faults.contained(_BLAME), self.timeouts.paused():
+            yield
+
+    def terms(self, tenure: Tenure, guarding: Guarding) -> Terms:
+        from pytest_torchguard.blame.settling import Leftovers, Terms
+
+        grace = self.policy.settings.grace if guarding.grace is None else guarding.grace
+        return Terms(tenure.owner, grace, functools.partial(self.policy.decide, allow=guarding.allow), Leftovers())
+
+    def findings(
+        self,
+        tenure: Tenure,
+        guarding: Guarding,
+        function: object,
+        item: pytest.Item | None,
+        live_fixtures: Collection[str],
+        *,
+        raised: bool,
+    ) -> list[Finding]:
         """Judge a tenure that is still the running one, since letting go of things can cause events."""
         ledger, findings = self.ledger, []
-        if BLAME not in ledger.scene.faults:
-            with ledger.scene.faults.contained(BLAME), self.timeouts.paused():
-                suspects = set(tenure.suspects)
-                findings += Settlement(ledger, terms).findings(list(tenure.suspects))
-                ledger.poll()
-                if events := [each for each in tenure.suspects if each not in suspects and not each.held]:
-                    findings += Settlement(ledger, terms).findings(events)
+        with self.settling():
+            with self._scene.system.descriptor_to_spare():
+                from pytest_torchguard.blame.settling import Settlement
+                from pytest_torchguard.plugin.leftovers import PytestLeftovers
+
+            terms = self.terms(tenure, guarding)
+            terms.leftovers = PytestLeftovers(self.tracebacks, item, live_fixtures, raised=raised)
+            terms.code = code_of(function)
+            suspects = set(tenure.suspects)
+            findings += Settlement(ledger, terms).findings(list(tenure.suspects))
+            ledger.poll()
+            if events := [each for each in tenure.suspects if each not in suspects and not each.held]:
+                findings += Settlement(ledger, terms).findings(events)
         tenure.suspects = [suspect for suspect in tenure.suspects if suspect.birth.tenure is tenure]
         return findings
+
+    def explanation(self, error: BaseException, stderr: str) -> list[str]:
+        if _EXPLANATIONS not in self._scene.faults:
+            with self._scene.faults.contained(_EXPLANATIONS):
+                with self._scene.system.descriptor_to_spare():
+                    from pytest_torchguard.blame.explain import explain
+
+                return explain(error, stderr, self.ledger)
+        return []

@@ -10,10 +10,9 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_torchguard.blame.settling import Leftovers, Settlement, Terms
+from pytest_torchguard.blame.settling import Settlement, Terms
 from pytest_torchguard.model import Finding, in_bytes
 from pytest_torchguard.plugin.guard import Case, Guard
-from pytest_torchguard.plugin.judge import BLAME
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.report.message import messages
 from pytest_torchguard.trackers.base import Suspect
@@ -58,12 +57,7 @@ class _Checks:
         self._case = case
 
     def _terms(self) -> Terms:
-        return self._judge.terms(self._case.tenure, self._case.guarding or Guarding(), Leftovers(), None)
-
-    @contextlib.contextmanager
-    def _settling(self) -> Iterator[None]:
-        with self._ledger.scene.faults.contained(BLAME), self._judge.timeouts.paused():
-            yield
+        return self._judge.terms(self._case.tenure, self._case.guarding or Guarding())
 
     @contextlib.contextmanager
     def _part_of_the_test(self) -> Iterator[Tenure]:
@@ -95,7 +89,7 @@ class _Checks:
             yield
             settlement, findings = Settlement(self._ledger, self._terms()), []
             if self._judge.is_suspicious(tenure):
-                with self._settling():
+                with self._judge.settling():
                     findings = settlement.findings(tenure.suspects)
             self._report(tenure, settlement, findings)
 
@@ -115,14 +109,14 @@ class _Checks:
                     growth = [s for s in self._ledger.alive(tenure.suspects) if s.kind == kind and s not in warm]
                     levels = ", ".join(in_bytes(t[kind]) if kind == "cuda" else str(t[kind]) for t in totals)
                     note = ("grows", f"on each of {repeats} calls after the warm-up: {levels}")
-                    with self._settling():
+                    with self._judge.settling():
                         findings += [replace(f, details=(note, *f.details)) for f in settlement.report(growth)]
             self._report(tenure, settlement, findings)
 
     def _totals(self, tenure: Tenure, settled: set[Suspect]) -> collections.Counter[str]:
         self._ledger.poll()
         totals: collections.Counter[str] = collections.Counter()
-        with self._settling():
+        with self._judge.settling():
             new = [suspect for suspect in tenure.suspects if suspect not in settled and suspect.held]
             Settlement(self._ledger, self._terms()).wait_out(new)
             for suspect in self._ledger.alive(tenure.suspects):
@@ -135,7 +129,7 @@ class _Checks:
         owner, findings = self._case.tenure.owner, []
         # Function fixtures would be torn down first.
         made = [s for s in self._ledger.known() if s.birth.tenure.open and s.birth.tenure.owner == owner]
-        with self._settling():
+        with self._judge.settling():
             settlement = Settlement(self._ledger, replace(self._terms(), final=False))
             findings = settlement.findings([s for s in made if s not in self._case.from_setup])
         return [finding for finding in findings if finding.severity != "accepted"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Generator
-from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -36,7 +35,7 @@ def neutralise(options: argparse.Namespace) -> None:
 
 def settings_for_replay(settings: Settings) -> Settings:
     timeout = min(settings.exit_timeout, _SECONDS_FOR_A_HANG)
-    return replace(settings, json=None, html=None, baseline=None, update_baseline=False, exit_timeout=timeout)
+    return settings._replace(json=None, html=None, baseline=None, update_baseline=False, exit_timeout=timeout)
 
 
 class Replaying:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from pytest_torchguard.model import KINDS, Finding, Frame, Owner
 from pytest_torchguard.policy.errors import BadInput, did_you_mean
@@ -20,7 +20,7 @@ NO_FILE = "-"
 _HEADER = re.compile(r"torchguard\s+baseline,?\s+format\s+(\d+)", re.IGNORECASE)
 _COLUMNS = "# owner | kind | file | function"
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
-_NEEDS_ESCAPE = re.compile(r"[%|#\x00-\x1f]|^ | $")
+_NEEDS_ESCAPE = re.compile(r"[%|#\x00-\x1f]|^(\s|[<=>](?=[<=>]))|\s$")
 _COMMENT = re.compile(r"\s+#")
 
 
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return " | ".join(_NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", part) for part in self)
+        return " | ".join(_NEEDS_ESCAPE.sub(lambda found: quote(found[0], safe=""), part) for part in self)
 
 
 def owner_key(owner: Owner) -> str:

@@ -1,6 +1,5 @@
 """Errors in what the user wrote."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -9,6 +8,8 @@ class BadInput(Exception):
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    import difflib
+
     choices = list(valid)
-    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."

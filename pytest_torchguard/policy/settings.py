@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_torchguard.model import KINDS
 from pytest_torchguard.policy.errors import BadInput
 from pytest_torchguard.policy.rules import Rule
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     root: Path
     guard_all: bool = False
     report_only: bool = False
@@ -37,8 +36,7 @@ class Settings:
         return frozenset(KINDS if "*" in bare else bare)
 
 
-@dataclass(frozen=True)
-class Guarding:
+class Guarding(NamedTuple):
     """What the marks say about one guarded test."""
 
     allow: tuple[Rule, ...] = ()

@@ -6,7 +6,7 @@ import glob
 import json
 import re
 
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import Finding, Frame
 from pytest_torchguard.policy.rules import CHECK_NAMES
 
 _FIXES = {
@@ -83,14 +83,27 @@ def fix_for(finding: Finding) -> str:
     return fix
 
 
+def library_frame(finding: Finding) -> Frame | None:
+    """Where a library did the creating that the origin line asked for."""
+    for frame in finding.stack:
+        if frame == finding.origin:
+            break
+        if frame.file.startswith("site-packages/") and frame.file.split("/")[1] not in ("torch", "_pytest"):
+            return frame
+    return None
+
+
 def rule_for(finding: Finding) -> str:
     """The narrowest rule that is sure to match this finding again."""
     names = set(finding.names)
     if len(names) == 1 and finding.kind in (*CHECK_NAMES, "exit", "teardown"):
         return f"{finding.kind}:{names.pop()}"
+    if frame := library_frame(finding):
+        _, package, *inside = frame.file.split("/")
+        return f"{finding.kind}@*/{package}{'/*' if inside else ''}"
     if finding.kind == "thread":
         globs = {re.sub(r"\d+", "*", glob.escape(name)) for name in names}
-        if len(globs) == 1 and (only := globs.pop()).strip() and "#" not in only and only.isprintable():
+        if len(globs) == 1 and re.fullmatch(r"(?!Thread-\*)[^\s#]+", only := globs.pop()) and only.isprintable():
             return f"thread:{only}"
     return finding.kind
 

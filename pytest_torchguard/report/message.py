@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_torchguard.model import Finding, Frame
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.advice import acceptance_for, fix_for
+from pytest_torchguard.report.advice import acceptance_for, fix_for, library_frame
 
 _INDENT = " " * 14
 _WIDTH = 100
@@ -58,6 +58,8 @@ def message(finding: Finding, settings: Settings) -> str:
         lines += _row("set up at" if finding.kind == "exit" else f"{verb} at", place(origin))
         if source := _source(origin, settings.root):
             lines.append(f"{_INDENT}    {printable(source)}")
+    if not settings.verbose and (frame := library_frame(finding)):
+        lines += _row("through", place(frame))
     if settings.verbose:
         for index, frame in enumerate(finding.stack):
             lines += _row("" if index else "stack", place(frame))

@@ -73,8 +73,7 @@ class Outcome:
     errors: list[IgnoredError] = field(default_factory=list)
 
 
-@dataclass
-class Brief:
+class Brief(NamedTuple):
     """What the watcher needs in order to replay tests and to amend the reports."""
 
     settings: Settings

@@ -38,9 +38,10 @@ class Search:
             *tests, last = self._shortest_start(tests, culprits)
             culprits.insert(0, last)
             if self._try(culprits):
-                # A crash that comes and goes would mislead the bisection. Do not guess.
-                needless = any(self._try([t for t in culprits if t != each]) for each in culprits)
-                return None if needless else culprits
+                # A crash that comes and goes misleads the bisection into adding innocents. Do not guess.
+                without_one = [[test for test in culprits if test != each] for each in culprits]
+                doubts = without_one * (2 if len(culprits) > 1 else 1)
+                return None if any(map(self._try, doubts)) else culprits
         return None
 
     def _shortest_start(self, tests: list[str], culprits: list[str]) -> list[str]:

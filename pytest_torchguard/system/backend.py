@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 
@@ -36,5 +37,8 @@ class Backend(Protocol):
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         """The paths of the shared memory files with these prefixes that this process has not mapped."""
+
+    def descriptor_to_spare(self) -> AbstractContextManager[None]:
+        """A context in which a file can be opened, even if a test has used up every descriptor."""
 
     def close(self) -> None: ...

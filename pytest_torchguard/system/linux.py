@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from pytest_torchguard.system.backend import ProcessInfo
@@ -30,7 +31,7 @@ class Linux:
         self._reserve()
 
     def _reserve(self) -> None:
-        self._spare = real.open("/proc/self/stat", os.O_RDONLY)
+        self._spare = real.open(FD_FOLDER, os.O_RDONLY)
         self._spare_identity = file_identity(self._spare)
 
     def close(self) -> None:
@@ -38,22 +39,39 @@ class Linux:
         if file_identity(self._spare) == self._spare_identity:
             real.close(self._spare)
 
+    @contextlib.contextmanager
+    def descriptor_to_spare(self) -> Iterator[None]:
+        try:
+            real.close(real.open(FD_FOLDER, os.O_RDONLY))
+            exhausted = False
+        except OSError as error:
+            exhausted = error.errno == errno.EMFILE
+        if exhausted:
+            self.close()
+        try:
+            yield
+        finally:
+            if exhausted:
+                self._reserve()
+
     def _read(self, reader: Callable[[str], T], path: str) -> T:
-        """Read a path even when a test has used up every descriptor."""
         try:
             return reader(path)
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise
-        self.close()
-        try:
+        with self.descriptor_to_spare():
             return reader(path)
-        finally:
-            self._reserve()
 
     def count_descriptors(self) -> int:
+        try:
+            folder = real.fstat(self._spare)  # twice as quick as by its path
+            if (folder.st_dev, folder.st_ino) != self._spare_identity:
+                raise OSError
+        except OSError:
+            folder = real.stat(FD_FOLDER)
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
-        return real.stat(FD_FOLDER).st_size or len(self._read(real.listdir, FD_FOLDER)) - 1
+        return folder.st_size or len(self._read(real.listdir, FD_FOLDER)) - 1
 
     def descriptors(self) -> set[int]:
         """It includes the descriptor that did the listing, which is closed by now."""

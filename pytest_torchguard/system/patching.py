@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import pkgutil
 import weakref
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, ModuleType
@@ -44,6 +43,8 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
         return repr(self.original)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Call, tuple[str]]:
+        import pkgutil
+
         return pkgutil.resolve_name, (self.import_name,)
 
     @property  # type: ignore[misc]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import os
 import re
-import sysconfig
 from collections.abc import Iterable, Sequence
 
 from pytest_torchguard.model import Frame
@@ -28,7 +27,7 @@ class Places:
     def __init__(self, root: str) -> None:
         self.root = root
         self._roots = (os.path.join(root, ""), os.path.join(os.path.realpath(root), ""))
-        self._stdlib = os.path.join(sysconfig.get_path("stdlib"), "")
+        self._stdlib = os.path.join(os.path.dirname(enum.__file__), "")
         self._plugin = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
         self._known: dict[str, tuple[Author, str]] = {}
 

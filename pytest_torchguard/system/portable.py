@@ -21,6 +21,9 @@ class Portable:
     def close(self) -> None:
         pass
 
+    def descriptor_to_spare(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def count_descriptors(self) -> int:
         return self._me.num_fds() if hasattr(self._me, "num_fds") else len(self.descriptors())
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pytest_torchguard.trackers.scene import Birth, Scene
 
@@ -20,8 +19,7 @@ class Rank(enum.IntEnum):
     DESCRIPTOR = enum.auto()
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     """A suspect in words: "2 {noun}s are {state} ({label}, {label})", unless it has a `summary`."""
 
     #: What rules match: a thread's name, a command line, a path, an address or the name of a check.

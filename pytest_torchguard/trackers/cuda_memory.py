@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pytest_torchguard.system.places import Author, RawFrame
 from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Event, Facts, Rank, Suspect
-from pytest_torchguard.trackers.handles import addresses_of_tensors
+from pytest_torchguard.trackers.handles import GRAPH, addresses_of_tensors
 from pytest_torchguard.trackers.scene import Birth, Scene
 
 _MIB = 1 << 20
@@ -53,9 +53,7 @@ class LiveBlock(_OnDevice):
         return Facts("memory", "device_memory", noun, state, size=size, doubt=self._doubt)
 
     def handles(self) -> Iterable[Hashable]:
-        yield "address", self._block.address
-        if self._block.address not in self._memory.tensor_addresses():
-            yield ("autograd graph",)  # saved for backward, where no walk can follow
+        return ("address", self._block.address), GRAPH
 
     def weight(self) -> int:
         return self._block.size
@@ -114,7 +112,6 @@ class DeviceMemory:
         self._seen: dict[int, set[_Block]] = {}
         self._workspaces: dict[int, set[_Block]] = {}
         self._snapshots: dict[int, tuple[_Counters, set[_Block]]] = {}
-        self._tensors: set[int] | None = None
         self._forgotten = False
         scene.gauges["cuda"] = lambda: sum(counters.size for counters in self._polled.values())
 
@@ -150,7 +147,7 @@ class DeviceMemory:
             else:
                 blocks = set(self._snapshot(device)) if counters.size else set()
                 workspaces &= blocks
-            self._snapshots[device], self._tensors = (counters, blocks), None
+            self._snapshots[device] = counters, blocks
         return self._snapshots[device][1]
 
     def _snapshot(self, device: int) -> Iterator[_Block]:
@@ -168,11 +165,6 @@ class DeviceMemory:
                     )
                     yield _Block(device, address, block.get("requested_size") or block["size"], stack)
                 address += block["size"]
-
-    def tensor_addresses(self) -> set[int]:
-        if self._tensors is None:
-            self._tensors = addresses_of_tensors(gc.get_objects())
-        return self._tensors
 
     def poll(self, devices: list[int], quiet: bool) -> list[Suspect]:
         """`quiet`: this owner's use of CUDA has been reported already."""
@@ -200,9 +192,11 @@ class DeviceMemory:
     def _new_blocks(self, device: int) -> Iterator[Suspect]:
         seen, blocks = self._seen.get(device, set()), self.blocks(device)
         self._seen[device] = blocks
-        sizes = _workspace_sizes()
-        for block in sorted(blocks - seen):
-            if block.size in sizes and block.address not in self.tensor_addresses():
+        new, sizes = sorted(blocks - seen), _workspace_sizes()
+        # A workspace is known by its size, and by having no tensor.
+        tensors = addresses_of_tensors(gc.get_objects()) if any(block.size in sizes for block in new) else set()
+        for block in new:
+            if block.size in sizes and block.address not in tensors:
                 self._workspaces[device].add(block)
             # A graph keeps the state of the random generator for its replays.
             elif not (block.stack and block.stack[0][2] == "capture_begin"):

@@ -10,19 +10,21 @@ import socket
 import sys
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 from pytest_torchguard.system.patching import Call, call_from
-from pytest_torchguard.system.real import file_identity
+from pytest_torchguard.system.real import file_identity, real
 from pytest_torchguard.system.sockets import socket_address
 from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.scene import Birth, Scene, Tenure
 from pytest_torchguard.trackers.singletons import is_singleton
 
 __tracebackhide__ = True
 
 Identity = tuple[int, int]
+_STREAMS = frozenset((io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO))
 _UNNAMED = ("pipe:", "anon_inode:")
 
 
@@ -81,6 +83,8 @@ class Descriptors:
         self._count = scene.system.count_descriptors()
         #: The last opening of each number since the poll: its birth, identity and Python object.
         self._opened: dict[int, tuple[Birth, Identity | None, weakref.ref[Any] | None]] = {}
+        #: The same for a plain `open` in the user's code, in a form that is quicker to write.
+        self._files: dict[int, tuple[weakref.ref[Any], Tenure, CodeType, int]] = {}
         scene.gauges["fd"] = lambda: self._count
 
         patches = scene.patches
@@ -101,27 +105,35 @@ class Descriptors:
         scene.imports.when_loaded("fd", "sqlite3", self._patch_sqlite)
 
     def _wrap_open(self, original: Call) -> Call:
-        # The one frequent call that is patched, hence no `patches.after` and no fstat.
-        scene, opened, patches = self.scene, self._opened, self.scene.patches
-        brief_birth, caller, ref = scene.brief_birth, sys._getframe, weakref.ref
+        # The one frequent call that is patched, so it takes no stack and no fstat if it can help it.
+        scene, files, patches = self.scene, self._files, self.scene.patches
+        user_files, caller, ref, get_ident = scene.user_files, sys._getframe, weakref.ref, real.get_ident
         may_warn = sys.flags.warn_default_encoding
 
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
+            frame = caller(1)
             if may_warn or len(args) > 1 or (kwargs and "buffering" in kwargs):
-                stream = call_from(caller(1), original, file, *args, **kwargs)
+                stream = call_from(frame, original, file, *args, **kwargs)
             else:
                 stream = original(file, *args, **kwargs)
-            if patches.active:
-                try:
-                    if type(file) is int:
-                        self._adopt(file, stream)
-                    else:
-                        opened[stream.fileno()] = brief_birth(caller(1)), None, ref(stream)
-                except Exception as error:
-                    scene.faults.record("fd", error)
+            code = frame.f_code
+            # `<module>` may be an import, and `__init__` a maker.
+            plain = code.co_filename in user_files and code.co_name not in ("<module>", "__init__")
+            if plain and type(file) is not int and get_ident() == scene.runner and type(stream) in _STREAMS:
+                files[stream.fileno()] = ref(stream), scene.current, code, frame.f_lineno
+            else:
+                patches.notify("fd", self._record_file, file, stream)
             return stream
 
         return wrapper
+
+    def _record_file(self, file: object, stream: Any) -> None:
+        if type(stream) not in _STREAMS:
+            return  # someone's fake was in place before our patch
+        if type(file) is int:
+            self._adopt(file, stream)
+        else:
+            self._opened[stream.fileno()] = self.scene.birth(brief=True), None, weakref.ref(stream)
 
     def _wrap_dup2(self, dup2: Call) -> Call:
         def wrapper(fd: int, fd2: int, inheritable: bool = True) -> Any:
@@ -178,7 +190,7 @@ class Descriptors:
 
     def poll(self) -> Iterable[Suspect]:
         count = self.scene.system.count_descriptors()
-        if count == self._count and not self._opened and not self.scene.native_descriptors:
+        if count == self._count and not (self._files or self._opened or self.scene.native_descriptors):
             return ()
         before = len(self.known)
         suspects = list(self._recorded())
@@ -190,6 +202,10 @@ class Descriptors:
 
     def _recorded(self) -> Iterator[OpenDescriptor]:
         native = self.scene.native_descriptors
+        while self._files:
+            fd, (stream, tenure, code, line) = self._files.popitem()
+            if _is_open(stream) or fd not in self._opened:
+                self._opened[fd] = Birth(tenure, ((code.co_filename, line, code.co_name),)), None, stream
         for fd in [*self._opened, *(native.keys() - self._opened.keys())]:
             birth, recorded, wrapper = self._opened.pop(fd, (None, None, None))
             native_birth, identity = native.pop(fd, None), file_identity(fd)
@@ -221,12 +237,14 @@ class Descriptors:
         if unexplained <= 0:
             return
         targets = {fd: scene.system.target(fd) for fd in new}
-        driver_started = any(target.startswith("/dev/nvidia") for target in targets.values())
+        # A singleton, such as the CUDA driver, opens pipes and sockets as it starts.
+        singleton_started = scene.singleton_started or any(t.startswith("/dev/nvidia") for t in targets.values())
+        scene.singleton_started = False
         for fd, target in targets.items():
             is_file = target.startswith("/")
             name = socket_address(fd) if target.startswith("socket:") else target
-            # Shared tensors are the shm tracker's. The driver opens pipes and sockets as it starts.
-            if is_singleton(name) or target.startswith("/dev/shm/torch_") or (driver_started and not is_file):
+            # Shared tensors are the shm tracker's.
+            if is_singleton(name) or target.startswith("/dev/shm/torch_") or (singleton_started and not is_file):
                 continue
             birth = (None if is_file else scene.native_networker) or Birth(scene.current)
             doubt = ""

@@ -11,11 +11,12 @@ import io
 import socket
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from multiprocessing import connection
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 Reader = Callable[[Any], Iterator[Hashable]]
+#: What a tensor's autograd graph has saved. No walk can follow it, so any memory as new as the tensor counts.
+GRAPH = ("autograd graph",)
 
 
 def attributes(instance: object) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _tensor(tensor: Any) -> Iterator[Hashable]:
     with native.DisableTorchFunction(), contextlib.suppress(RuntimeError, NotImplementedError):
         leaf = base.is_leaf.__get__(tensor)
         if not leaf:
-            found.append(("autograd graph",))
+            found.append(GRAPH)
         for part in tensor, base.grad.__get__(tensor) if leaf else None:
             if part is not None and not base.is_meta.__get__(part):
                 found += _storage(base.untyped_storage(part))
@@ -84,8 +85,9 @@ class Readers(dict[int, Reader | None]):
         self._bases: list[tuple[type, Reader]] = [
             (io.FileIO, _file),
             (socket.SocketType, _socket),
-            (connection._ConnectionBase, _connection),
         ]
+        if connection := sys.modules.get("multiprocessing.connection"):
+            self._bases.append((connection._ConnectionBase, _connection))
         if (native := getattr(sys.modules.get("torch"), "_C", None)) is not None:
             self._bases += [(native._TensorBase, _tensor), (native.StorageBase, _storage)]
 

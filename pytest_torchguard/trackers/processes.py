@@ -149,7 +149,9 @@ class Processes:
     def _native(self, pids: set[int]) -> Iterator[Suspect]:
         scene = self._scene
         for pid in pids:
-            if (info := scene.system.process(pid)) and not is_singleton(scene.system.command(pid)):
+            if is_singleton(scene.system.command(pid)):
+                scene.singleton_started = True
+            elif info := scene.system.process(pid):
                 yield LiveProcess(scene, pid, info.started, Birth(scene.current))
 
     def _new_orphans(self) -> Iterator[Suspect]:

@@ -1,26 +1,32 @@
-"""The trackers, in the order in which they are polled."""
+"""The trackers, by module and class, in the order in which they are polled."""
+
+from __future__ import annotations
+
+import importlib
+from typing import NamedTuple
 
 from pytest_torchguard.trackers.base import Tracker
-from pytest_torchguard.trackers.checkpoint import Checkpoints
-from pytest_torchguard.trackers.cuda import Cuda
-from pytest_torchguard.trackers.dataloader import DataLoaders
-from pytest_torchguard.trackers.descriptors import Descriptors
-from pytest_torchguard.trackers.distributed import ProcessGroups
-from pytest_torchguard.trackers.processes import Processes
-from pytest_torchguard.trackers.shared_memory import SharedMemory
-from pytest_torchguard.trackers.state import State
-from pytest_torchguard.trackers.teardown import IgnoredErrors
-from pytest_torchguard.trackers.threads import Threads
 
-TRACKERS: tuple[type[Tracker], ...] = (
-    Threads,
-    Processes,
-    DataLoaders,
-    SharedMemory,
-    Descriptors,
-    ProcessGroups,
-    Cuda,
-    State,
-    Checkpoints,
-    IgnoredErrors,
+
+class Registration(NamedTuple):
+    module: str
+    name: str
+    #: It is not even loaded until the tests have imported this.
+    needs: str = "sys"
+
+    def load(self) -> type[Tracker]:
+        return getattr(importlib.import_module(f"{__package__}.{self.module}"), self.name)  # type: ignore[no-any-return]
+
+
+TRACKERS = (
+    Registration("threads", "Threads"),
+    Registration("processes", "Processes"),
+    Registration("shared_memory", "SharedMemory"),
+    Registration("descriptors", "Descriptors"),
+    Registration("state", "State"),
+    Registration("teardown", "IgnoredErrors"),
+    Registration("dataloader", "DataLoaders", needs="torch"),
+    Registration("distributed", "ProcessGroups", needs="torch"),
+    Registration("cuda", "Cuda", needs="torch"),
+    Registration("checkpoint", "Checkpoints", needs="torch"),
 )

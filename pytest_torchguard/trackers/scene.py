@@ -115,9 +115,12 @@ class Scene:
         self.native_descriptors: dict[int, Birth] = {}
         #: The birth of a native object that opens sockets whenever it likes.
         self.native_networker: Birth | None = None
+        #: Whether native code has just started a singleton, whose pipes the fd tracker is about to see.
+        self.singleton_started = False
 
         self._roles: dict[tuple[str, int, str], _Role] = {}
-        self._user_files: set[str] = set()
+        #: The user's files that have been seen creating something.
+        self.user_files: set[str] = set()
 
     def _role(self, frame: FrameType) -> _Role:
         code = frame.f_code
@@ -154,7 +157,7 @@ class Scene:
                 if author is Author.USER:
                     past_user = True
                     if brief and code.co_name != "<module>":
-                        self._user_files.add(code.co_filename)
+                        self.user_files.add(code.co_filename)
                         break
             frame = frame.f_back
 
@@ -168,15 +171,6 @@ class Scene:
         if exempt and tenure.owner.type != "collection":
             tenure = NOBODY
         return Birth(tenure, tuple(stack), whole, parent)
-
-    def brief_birth(self, caller: FrameType) -> Birth:
-        """The same as `birth(brief=True)`, with a short cut for calls as frequent as `open`."""
-        code = caller.f_code
-        file, function = code.co_filename, code.co_name
-        # `<module>` may be an import, and `__init__` a maker.
-        if file in self._user_files and function[0] not in "<_" and real.get_ident() == self.runner:
-            return Birth(self.current, ((file, caller.f_lineno, function),))
-        return self.birth(brief=True)
 
     def thread_birth(self) -> Birth:
         """The birth of the calling background thread."""

@@ -35,9 +35,11 @@ SINGLETONS = (
         "inductor keeps a pool of compile workers",
         made_by=("torch._inductor.async_compile:*", "torch._inductor.compile_worker.*", "*.codecache:*_pool"),
     ),
+    Singleton("torch keeps addr2line running to name C++ frames", seen_as=("*addr2line -C -f -e *",)),
     Singleton("the CUDA driver keeps its devices open", seen_as=("/dev/nvidia*",)),
     Singleton("native libraries keep a source of randomness open", seen_as=("/dev/urandom", "/dev/random")),
     Singleton("tqdm keeps one monitor thread and one lock", made_by=("tqdm._monitor:*", "tqdm.std:create_mp_lock")),
+    Singleton("matplotlib keeps a bounded cache of open fonts", made_by=("matplotlib.font_manager:_get_font",)),
     Singleton("fsspec keeps one I/O thread and its loop", made_by=("fsspec.asyn:get_loop",)),
     Singleton("asyncio keeps the default loop that it made", made_by=("asyncio.events:get_event_loop",)),
     Singleton(

@@ -4,21 +4,23 @@ import textwrap
 
 import pytest
 
-PRELUDE = "import os, resource, socket, pytest\nKEPT = []\n"
+PRELUDE = "import contextlib, resource, socket, pytest\nKEPT = []\n"
 TORCH = "import torch, torch.distributed as dist\nfrom torch.utils.data import DataLoader\n"
 
 WITHOUT_TORCH = {
     "descriptors": (
         """
         def test_small(): KEPT.append(open(__file__))
-        def test_cause(): KEPT.extend(open(__file__) for _ in range(40))
+        def test_cause(): KEPT.extend(open(__file__) for _ in range(70))
         def test_victim(request):
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)
             request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limit))
             resource.setrlimit(resource.RLIMIT_NOFILE, (100, limit[1]))
-            [open(__file__) for _ in range(45)]
+            with contextlib.ExitStack() as files:
+                for _ in range(60):
+                    files.enter_context(open(__file__))
         """,
-        ["the limit is 100", "test_cause holds 40 descriptors, most from test_it.py:5"],
+        ["the limit is 100", "test_cause holds 70 descriptors, most from test_it.py:5"],
     ),
     "port": (
         """

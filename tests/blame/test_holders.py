@@ -35,7 +35,7 @@ SOURCE = """
     def test_bounded_cache(): bounded("a")
     def test_closure(): remember(file())
     def test_user_code_is_not_run(): KEYED[Trap()] = file()
-    def test_library(): logging.root.addHandler(logging.FileHandler(__file__, "r", delay=False)); logging.root.handlers[-1].setLevel(99)
+    def test_library(): logging.root.addHandler(logging.FileHandler("log"))
 
     def test_shortest():
         SHORT.append(file())

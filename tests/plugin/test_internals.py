@@ -19,15 +19,15 @@ def test_raw_ini_value(pytestconfig):
 
 @pytest.fixture
 def held():
-    local = ["local"]
-    yield local[0].upper()
+    with open(__file__) as file:
+        yield file.name
 
 
 def test_fixture_internals(request):
     request.getfixturevalue("held")
     definition = request._fixture_defs["held"]
     result, *finalizers = internals.fixture_holdings(definition)
-    assert result[0] == "LOCAL"
+    assert result[0] == __file__
     assert finalizers
     assert isinstance(definition, internals.fixture_type())
     assert callable(definition.finish)
@@ -51,7 +51,7 @@ def test_last_failed_file(suite):
 
 
 def test_report_gate(suite):
-    config, seen = suite.pytester.parseconfigure(), []
+    config, seen = suite.pytester.parseconfigure("-pno:terminal"), []
 
     class Listener:
         def pytest_runtest_logreport(self, report):
@@ -75,6 +75,11 @@ def test_xdist_exit_timeout(suite):
     """
     suite.write(conftest, "conftest.py").write("import atexit, time\ndef test_it(): atexit.register(time.sleep, 60)")
     assert suite.guarded(*XDIST, "-otorchguard_exit_timeout=1").verdicts == [("test_it", "fail", "exit")]
+
+
+def test_our_modules_are_not_rewritten(pytestconfig):
+    assert isinstance(pytestconfig.pluginmanager.rewrite_hook._must_rewrite, set)
+    assert type(internals.__loader__).__name__ == "SourceFileLoader"
 
 
 def test_cpython_internals():

@@ -38,7 +38,7 @@ USE_UP_DESCRIPTORS = """limit = resource.getrlimit(resource.RLIMIT_NOFILE)
 HOSTILITIES = {
     "pyfakefs": "request.getfixturevalue('fs_class')",
     "freezegun": "stack.enter_context(freezegun.freeze_time('2020-01-01'))",
-    "os": "stack.enter_context(mock.patch.multiple(os, **dict.fromkeys('getpid listdir fstat stat waitid'.split())))",
+    "os": "stack.enter_context(mock.patch.multiple(os, getpid=int, listdir=list, open=None, waitid=None))",
     "time": "stack.enter_context(mock.patch.multiple(time, sleep=None, monotonic=lambda: 0))",
     "open": "stack.enter_context(mock.patch('builtins.open', mock.mock_open()))",
     "psutil": "stack.enter_context(mock.patch.object(psutil, 'Process', None))",
@@ -90,12 +90,13 @@ def assert_contained(result, check, status=0):
 CLEAN = "import threading\ndef test_one(): threading.Timer(0.01, open(__file__).close).start()\ndef test_two(): pass"
 
 
-@pytest.mark.parametrize("tracker", TRACKERS, ids=lambda tracker: tracker.__name__)
+@pytest.mark.parametrize(
+    "tracker", [pytest.param(t, id=t.name, marks=[pytest.mark.torch] * (t.needs == "torch")) for t in TRACKERS]
+)
 @pytest.mark.parametrize("method", ["__init__", "poll"])
 def test_fault_in_a_tracker(suite, tracker, method):
-    module = tracker.__module__.removeprefix("pytest_torchguard.")
-    suite.write(CLEAN).write(breaking(module, f"{tracker.__name__}.{method}"), "conftest.py")
-    assert_contained(suite.guarded(), tracker.kinds[0])
+    suite.write(breaking(f"trackers.{tracker.module}", f"{tracker.name}.{method}"), "conftest.py")
+    assert_contained(suite.write(f"import {tracker.needs}\n{CLEAN}").guarded(), tracker.load().kinds[0])
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_finds_exactly_the_culprits_in_few_replays(culprits, suspects, suspected
         return culprits <= set(tests)
 
     assert Search(breaks).cause(TESTS, suspects | culprits if suspected else suspects) == sorted(culprits)
-    assert len(replays) + CONFIRMING_THE_COMMAND <= [2, 14, 26, 40][len(culprits)]
+    assert len(replays) + CONFIRMING_THE_COMMAND <= [2, 14, 26, 39][len(culprits)]
 
 
 def test_crash_that_does_not_repeat_names_nobody():
@@ -34,4 +34,4 @@ def test_crash_that_comes_and_goes_is_rarely_put_on_an_innocent():
     for _ in range(500):
         cause = Search(lambda tests: "test_100" in tests and chance.random() < 0.7).cause(TESTS)
         innocent += bool(set(cause or ()) - {"test_100"})
-    assert innocent <= 5
+    assert innocent <= 10

@@ -1,0 +1,42 @@
+"""The suites that are timed."""
+
+HOLD_DESCRIPTORS = "import os\nHELD = [os.open(os.devnull, os.O_RDONLY) for _ in range(1000)]\n"
+
+
+def suite(count, body="pass", prelude=""):
+    return f"import pytest\n{prelude}\n@pytest.mark.parametrize('n', range({count}))\ndef test_it(n):\n    {body}\n"
+
+
+def empty(count=2000):
+    return suite(count)
+
+
+def with_descriptors(count=2000):
+    return suite(count, prelude=HOLD_DESCRIPTORS)
+
+
+def deepcopy():
+    prelude = "import copy\nTREE = {str(n): [list(range(9)), {'a': (n, [])}] for n in range(200)}"
+    return suite(1000, "copy.deepcopy(TREE)", prelude)
+
+
+def tensors():
+    return suite(500, "for _ in range(200): torch.ones(4).add(1).sum()", "import torch")
+
+
+def opens():
+    return suite(1000, "for _ in range(200): open(__file__).close()")
+
+
+def imports_torch():
+    return suite(1, prelude="import torch")
+
+
+def leaking(count=500):
+    return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
+
+
+def big_heap():
+    """One leak, held by nothing that the search can find, among a million objects."""
+    prelude = "import ctypes\nHEAP = [[n] for n in range(1_000_000)]"
+    return suite(1, "ctypes.pythonapi.Py_IncRef(ctypes.py_object(open(__file__)))", prelude)
