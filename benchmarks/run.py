@@ -26,14 +26,14 @@ def spread(values):
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
-def ratio(source, args, pairs):
+def ratio(source, args, pairs, measure=run):
     """The median of interleaved pairs, with the quartiles. Which of a pair goes first alternates."""
     with project(source) as folder:
         run(folder, *args)  # fills the bytecode caches
         ratios = []
         for pair in range(pairs):
             order = [args, ()] if pair % 2 else [(), args]
-            seconds = {each: run(folder, *each) for each in order}
+            seconds = {each: measure(folder, *each) for each in order}
             ratios.append(seconds[args] / seconds[()])
     return spread(ratios)
 
@@ -101,10 +101,14 @@ def scale(options):
 
 
 def others(options):
-    """Few tests, because two of the checkers would take minutes for 2,000."""
+    """Few tests, because two of the checkers would take minutes for 2,000. So start-up is left out."""
+
+    def in_tests(folder, *args):
+        return per_test(probed(folder, *args)["ends"])
+
     for name, args in CHECKERS.items():
         sources = workloads.empty(options.tests), workloads.with_descriptors(options.tests)
-        yield name, *(ratio(source, args, options.other_pairs) for source in sources)
+        yield name, *(ratio(source, args, options.pairs, in_tests) for source in sources)
 
 
 def scores(options):
@@ -146,8 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default: all")
     parser.add_argument("--pairs", type=int, default=15)
-    parser.add_argument("--other-pairs", type=int, default=15, help="pairs for the table of other checkers")
-    parser.add_argument("--tests", type=int, default=50, help="tests for the table of other checkers")
+    parser.add_argument("--tests", type=int, default=100, help="tests for the table of other checkers")
     parser.add_argument("--suite", type=Path, help="the folder of a real project, for the table `real`")
     parser.add_argument("--suite-args", default="", help="its pytest arguments")
     options = parser.parse_args()

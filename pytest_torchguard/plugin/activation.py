@@ -24,7 +24,6 @@ from pytest_torchguard.policy.verdict import Policy
 from pytest_torchguard.shutdown.clues import Clues
 from pytest_torchguard.shutdown.leaving import take_leave
 from pytest_torchguard.shutdown.records import Farewell, Folder
-from pytest_torchguard.system import open_backend
 from pytest_torchguard.system.faults import Faults
 
 _SECONDS_TO_END_A_HANG = 15
@@ -84,11 +83,6 @@ class Activation:
             self.start_guard()
         if self.guard:
             self.guard.guarded = guarded
-
-    def pytest_report_header(self) -> list[str]:
-        with contextlib.closing(open_backend()) as backend:
-            missing = backend.blind_spots
-        return [f"torchguard: psutil back end, which does not see {missing}"] if missing else []
 
     def watch_workers(self, specs: Sequence[Any]) -> None:
         if self._folder and self._results:

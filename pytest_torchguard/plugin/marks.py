@@ -38,7 +38,7 @@ def guarding_of(item: pytest.Item, settings: Settings) -> Guarding | None:
         allow += parse_rules([rules] if isinstance(rules, str) else rules, place, mark.kwargs.get("reason"))
         closest = {**mark.kwargs, **closest}
     asked = marks or settings.guard_all or "leak_guard" in getattr(item, "fixturenames", ())
-    if not asked or not closest.get("enabled", True):
+    if not asked or (marks and not marks[0][1].kwargs.get("enabled", True)):
         return None
     grace = closest.get("grace")
     return Guarding(

@@ -62,7 +62,9 @@ class Replayer:
         try:
             folder.post("order", order)
             env = {"TMPDIR": folder.path, "COVERAGE_FILE": folder.file("coverage"), "GITHUB_ACTIONS": ""}
-            command = [sys.executable, "-m", "pytest", "-o", f"cache_dir={folder.file('cache')}", *args]
+            cache = [f"-ocache_dir={folder.file('cache')}"] if self._brief.last_failed else []
+            end = args.index("--") if "--" in args else len(args)
+            command = [sys.executable, "-m", "pytest", *args[:end], *cache, *args[end:]]
             pid = self._supervisor.spawn(command, folder, env, silent=True)
             outcome = self._supervisor.wait(pid, folder, relay=False, limit=limit or self.seconds_left)
             stop_trees(_children() - bystanders, reap=True)  # what the tests leaked, this time round

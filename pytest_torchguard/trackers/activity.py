@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from types import FrameType
 
 from pytest_torchguard.system.real import real
@@ -22,6 +23,15 @@ def _parked(frame: FrameType) -> bool:
     return False
 
 
+def _runs_a_task(frame: FrameType | None) -> bool:
+    """An executor's thread works for whoever submitted the task, whoever started it."""
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(
+        (each.f_globals.get("__name__"), each.f_code.co_name) == ("concurrent.futures.thread", "run")
+        for each, _ in stack
+    )
+
+
 def background_activity(scene: Scene, *, parts: bool = True) -> bool:
     """Whether a thread, other than those already left behind, is at work or may wake by itself.
 
@@ -33,11 +43,11 @@ def background_activity(scene: Scene, *, parts: bool = True) -> bool:
         if thread.ident == real.get_ident() or isinstance(thread, threading._DummyThread):
             continue
         birth = scene.thread_births.get(thread)
-        if birth and not birth.tenure.open and birth.tenure.owner.type in ("test", "fixture"):
-            continue
-        if birth and birth.whole and not parts:
-            continue
         frame = frames.get(thread.ident or 0)
+        left_behind = birth and not birth.tenure.open and birth.tenure.owner.type in ("test", "fixture")
+        part = birth and birth.whole and not parts
+        if (left_behind or part) and not _runs_a_task(frame):
+            continue
         if frame is None or not (_parked(frame) or _only_keeps_time(thread)):
             return True
     return False

@@ -16,7 +16,7 @@ from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import Imports
 from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.places import Author, Places, RawFrame
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.real import file_identity, real
 from pytest_torchguard.trackers.makers import Maker, maker_of
 from pytest_torchguard.trackers.singletons import makes_singleton
 
@@ -197,7 +197,7 @@ class Scene:
         context = contextlib.ExitStack()
 
         def open_now() -> set[int]:
-            return {fd for fd in self.system.descriptors() if self.system.target(fd)}
+            return {fd for fd in self.system.descriptors() if file_identity(fd)}
 
         def attribute(before: set[int]) -> None:
             for fd in open_now() - before:

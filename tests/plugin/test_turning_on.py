@@ -46,6 +46,13 @@ def test_marks_guard_only_their_tests(suite, mode):
     assert "5 failed, 3 passed in" in result.output
 
 
+def test_mark_on_a_test_beats_its_modules_opting_out(suite):
+    suite.write("import pytest\npytestmark = pytest.mark.torchguard(enabled=False)" + LEAK)
+    assert suite.guarded().status == 0
+    suite.write((suite.path / "test_it.py").read_text().replace("def ", "@pytest.mark.torchguard\ndef "))
+    assert suite.plain().junit("failure") == ["test_leaks"]
+
+
 def test_flag_guards_all_but_those_that_opt_out(suite):
     assert suite.write(MARKED).guarded().junit("failure") == [*GUARDED_BY_MARKS, "test_unmarked"]
 

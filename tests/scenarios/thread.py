@@ -38,6 +38,17 @@ def test_what_a_leaked_thread_makes_is_not_this_tests():
     KEPT.append(KEPT[0].submit(open, __file__).result())
 
 
+def test_closed_soon_after_by_a_leaked_executor():
+    def close_later(file):
+        started.set()
+        threading.Event().wait(0.3)
+        file.close()
+
+    started = threading.Event()
+    KEPT[0].submit(close_later, open(__file__))
+    started.wait()
+
+
 def test_what_an_import_makes(tmp_path, monkeypatch):
     (tmp_path / "chatty.py").write_text(
         "import io, threading\n"

@@ -89,6 +89,24 @@ def test_batches_waiting_in_the_iterator_are_part_of_it(suite):
 
 
 @pytest.mark.torch
+def test_compiled_code_runs_through_the_patches(suite):
+    suite.write("""
+        import torch
+
+        def step(value, path):
+            torch.set_default_dtype(torch.float32)
+            with open(path, "w") as log:
+                log.write("step")
+            return value.sin() + 1
+
+        def test_compiled(tmp_path):
+            assert torch.compile(step, backend="eager")(torch.zeros(1), str(tmp_path / "log")).item() == 1
+    """)
+    result = suite.guarded()
+    assert (result.status, result.findings, result.report["switched_off"]) == (0, [], {})
+
+
+@pytest.mark.torch
 def test_ignored_error_is_shown_once_and_others_are_left_to_pytest(suite):
     output = suite.check_scenario("teardown").output
     warnings = output.partition("warnings summary")[2].partition("= torchguard =")[0]

@@ -1,0 +1,44 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from pytest_torchguard.model import KINDS
+from pytest_torchguard.plugin import marks, options
+from pytest_torchguard.policy.rules import CHECK_NAMES
+from pytest_torchguard.shutdown import signatures
+
+ROOT = Path(__file__).parents[1]
+
+
+def first_column(page):
+    return set(re.findall(r"^\| `([\w.-]+)[^`]*`", (ROOT / "docs" / page).read_text(), re.MULTILINE))
+
+
+def test_options_page_lists_the_real_options(suite):
+    help_text = suite.plain("--help").output
+    real = set(re.findall(r"^  (--(?:no-)?torchguard[\w-]*|torchguard\w*)", help_text, re.MULTILINE))
+    assert {*options.INI_VALUES, *options.INI_RULES, "--torchguard-json"} <= real
+    assert first_column("options.md") == real | set(marks._ARGUMENTS)
+
+
+def test_kinds_page_lists_every_kind_and_check():
+    assert first_column("kinds.md") == set(KINDS)
+    text = (ROOT / "docs/kinds.md").read_text()
+    exits = [value.name for value in vars(signatures).values() if isinstance(value, signatures.Signature)]
+    assert [name for name in (*CHECK_NAMES["state"], *CHECK_NAMES["cuda"]) if f"`{name}`" not in text] == []
+    assert first_column("exit.md") == set(exits)
+
+
+def test_formats_page_lists_every_json_field():
+    sample = json.loads((ROOT / "tests/samples/report-1.json").read_text())
+    assert first_column("formats.md") == {*sample, *sample["findings"][0]}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,43 @@
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "conftest_examples"
+NEED_TORCH = {"leaky_loader", "shared_loader", "process_group", "cpu_and_cuda"}
+SUMMARIES = {
+    "leaky_loader": "3 tests guarded, 1 leak (1 dataloader); report only",
+    "marking_tests": "3 tests guarded, no leaks",
+    "guard_a_folder": "1 test guarded, no leaks",
+    "shared_loader": "2 tests guarded, no leaks",
+    "process_group": "2 tests guarded, no leaks",
+    "cpu_and_cuda": "2 tests guarded, no leaks",
+    "third_party_threads": "1 test guarded, 1 accepted finding (1 thread)",
+    "ci_gate": "2 tests guarded, 1 accepted finding (1 fd)",
+}
+
+
+def arguments(name):
+    if name == "ci_gate":
+        workflow = (EXAMPLES / name / ".github/workflows/tests.yml").read_text()
+        return ["-pxdist", "-ptimeout", *shlex.split(re.search(r"run: pytest (.*)", workflow)[1])]
+    return ["--torchguard", "--torchguard-report-only"] if name == "leaky_loader" else []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(folder.name, marks=[pytest.mark.torch] * (folder.name in NEED_TORCH))
+        for folder in sorted(EXAMPLES.iterdir())
+        if folder.is_dir()
+    ],
+)
+def test_example(suite, name):
+    shutil.copytree(EXAMPLES / name, suite.path, dirs_exist_ok=True)
+    suite.setenv("GLOO_SOCKET_IFNAME", "lo")
+    result = suite.plain(*arguments(name))
+    assert result.status == 0
+    assert f"torchguard: {SUMMARIES[name]}\n" in result.output
+    assert "interpreter exit was clean" in result.output
