@@ -33,6 +33,13 @@ class Bundle:
         lead = self.lead
         return self.whole.maker.kind if self.whole and lead.rank is Rank.PROCESS else lead.kind
 
+    @property
+    def is_spent(self) -> bool:
+        """A pool or loader that was properly stopped. The pipes that it keeps until it is dropped are its own."""
+        whole = self.whole
+        stopped = whole is not None and whole.maker.keeps_pipes and whole.ref() is not None and not whole.running()
+        return stopped and self.lead.rank >= Rank.MEMORY
+
     def handles(self) -> set[Hashable]:
         if self.whole and (instance := self.whole.ref()) is not None:
             # Holding a segment's name is enough to unlink it.

@@ -52,8 +52,7 @@ def describe(bundle: Bundle, ledger: Ledger) -> Leak | None:
             noun = maker.member if rank is Rank.PROCESS or maker is not LOADER else "DataLoader thread"
             leads = [facts._replace(noun=noun, subject=maker.subject) for facts in leads]
         elif rank is Rank.DESCRIPTOR:
-            subject = f"finished_{maker.subject}" if maker.subject in ("dataloader", "pool") else maker.subject
-            leads = [facts._replace(subject=subject, details=(("part of", maker.title),)) for facts in leads]
+            leads = [facts._replace(subject=maker.subject, details=(("part of", maker.title),)) for facts in leads]
             if maker is LOADER and whole.ref() is None:
                 doubt = "the loader is gone, and only torch's own exit hook keeps these"
         elif maker.subject == "mp_process":

@@ -44,7 +44,7 @@ class Ledger:
         """Charge what has appeared since the last poll to its owner."""
         if self._polling:
             return
-        self._polling, faults = True, self.scene.faults
+        self._polling, faults, cut_short = True, self.scene.faults, False
         try:
             if faults:
                 self.scene.imports.catch_up()
@@ -56,8 +56,11 @@ class Ledger:
                         self.charge(suspect, suspect.birth.tenure)
                 except Exception as error:
                     faults.record(name, error)
+                    cut_short |= name not in faults  # by a signal handler, through no fault of the tracker
         finally:
             self._polling = False
+        if cut_short:
+            self.poll()
 
     def charge(self, suspect: Suspect, tenure: Tenure) -> None:
         if tenure.open:

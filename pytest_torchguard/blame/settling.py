@@ -73,7 +73,7 @@ class Settlement:
             self._bundles = [
                 each
                 for each in bundle(self._ledger.alive(suspects))
-                if each.kind not in self._scene.off and not (each.whole and each.whole.reported)
+                if self._counts(each) and not (each.whole and each.whole.reported)
             ]
             self._pass_to_fixtures()
             leaks = self._take_accepted()
@@ -90,6 +90,9 @@ class Settlement:
         """Findings for suspects that have been settled already."""
         return self._merge(self._describe(bundle(suspects)))
 
+    def _counts(self, each: Bundle) -> bool:
+        return bool(each.parts) and each.kind not in self._scene.off and not each.is_spent
+
     def _describe(self, bundles: list[Bundle]) -> list[Leak]:
         return [leak for each in bundles if (leak := describe(each, self._ledger))]
 
@@ -104,7 +107,7 @@ class Settlement:
             alive = self._ledger.alive(each.parts)
             changed |= len(alive) < len(each.parts)
             each.parts = alive
-        self._bundles = [each for each in self._bundles if each.parts and each.kind not in self._scene.off]
+        self._bundles = [each for each in self._bundles if self._counts(each)]
         return changed
 
     def _pass_to_fixtures(self) -> None:

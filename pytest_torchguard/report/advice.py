@@ -11,13 +11,11 @@ from pytest_torchguard.policy.rules import CHECK_NAMES
 
 _FIXES = {
     "dataloader": "Drop the iterator or run it to its end. With persistent_workers, drop the loader.",
-    "finished_dataloader": "Drop the iterator. Even a finished one keeps its pipes open.",
-    "pool": "Use `with Pool(...) as pool:`, or call pool.terminate() and pool.join(). Then drop the pool.",
-    "finished_pool": "Drop the pool. Even a closed one keeps its pipes open.",
+    "pool": "Use `with Pool(...) as pool:`, or call pool.terminate() and pool.join().",
     "executor": "Use `with ... as executor:`, or call executor.shutdown().",
-    "manager": "Use `with Manager() as manager:`, or call manager.shutdown(). Then drop its proxies.",
+    "manager": "Use `with Manager() as manager:`, or call manager.shutdown().",
     "popen": "Use `with Popen(...) as process:`, or call process.communicate(), which closes its pipes.",
-    "mp_process": "Call process.join(), after process.terminate() if it won't end. Then process.close().",
+    "mp_process": "Call process.join(), after process.terminate() if it won't end.",
     "process": "Stop it and wait for it: process.terminate(), then process.wait().",
     "zombie": "Wait for it: process.wait(), or os.waitpid(pid, 0).",
     "orphan": (

@@ -15,7 +15,7 @@ _SERIES = {
     "fd": "Descriptors",
     "process": "Processes",
     "thread": "Threads",
-    "shm": "Shared memory objects",
+    "shm": "Shared objects",
     "cuda": "CUDA memory",
 }
 

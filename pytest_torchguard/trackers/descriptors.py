@@ -53,6 +53,8 @@ class OpenDescriptor(Suspect):
         elif name.startswith(_UNNAMED):
             name, noun = ("pipe", "pipe") if name.startswith("pipe:") else (name, "descriptor")
         label = name if noun == "file" or (noun == "socket" != name) else f"fd {self._fd}"
+        if any(function == "Pipe" for _, _, function in self.birth.stack):
+            noun = "pipe"  # a duplex multiprocessing.Pipe is a pair of sockets
         subject = "shared_file" if self.kind == "shm" else "descriptor" if self.native else noun
         if subject == "file" and self.wrapper is None:
             subject = "raw_descriptor"

@@ -23,6 +23,8 @@ class Maker(NamedTuple):
     kind: str = "process"
     #: Whether it has not been told to stop, so that waiting for it is of no use.
     running: Callable[[dict[str, Any]], bool] = lambda attributes: False
+    #: Whether it keeps its pipes even after the call that stops it.
+    keeps_pipes: bool = False
     #: If set, the attribute of `self` that is the real whole.
     delegate: str = ""
 
@@ -33,6 +35,7 @@ LOADER = Maker(
     "DataLoader worker",
     kind="dataloader",
     running=lambda loader: not loader.get("_shutdown"),
+    keeps_pipes=True,
 )
 _MANAGER = Maker(
     "manager",
@@ -40,6 +43,7 @@ _MANAGER = Maker(
     "Manager process",
     ("multiprocess*.managers:start",),
     running=lambda manager: getattr(manager.get("_state"), "value", None) == 1,
+    keeps_pipes=True,
 )
 MAKERS = (
     Maker(
@@ -48,6 +52,7 @@ MAKERS = (
         "Pool worker",
         ("multiprocess*.pool:__init__",),
         running=lambda pool: pool.get("_state") == "RUN",
+        keeps_pipes=True,
     ),
     Maker(
         "executor",
@@ -59,6 +64,7 @@ MAKERS = (
             for method in ("__init__", "submit")
         ),
         running=lambda executor: executor.get("_shutdown_thread") is False,
+        keeps_pipes=True,
     ),
     Maker(
         "executor",
@@ -70,7 +76,7 @@ MAKERS = (
     _MANAGER,
     _MANAGER._replace(methods=("multiprocess*.managers:_connect",), delegate="_manager"),
     Maker("popen", "Popen", methods=("subprocess:__init__",)),
-    Maker("mp_process", "Process", methods=("multiprocess*.process:start",)),
+    Maker("mp_process", "Process", methods=("multiprocess*.process:start",), keeps_pipes=True),
     Maker(
         "queue",
         "multiprocessing Queue",

@@ -42,7 +42,9 @@ class LiveProcess(Suspect):
             return Facts(command, "process", "process", "still alive", f"pid {pid}")
         if info and info.zombie:
             return Facts(command, "zombie", "child process", "dead but never waited for", f"pid {pid}")
-        label = f"pid {pid}: {command}"
+        # A forked Process has our own command line, which says nothing.
+        name = self.birth.whole.attributes().get("_name") if self.birth.whole else None
+        label = f"pid {pid}: {name or command}"
         if info and info.parent == self._scene.reaper:
             return Facts(command, "orphan", "detached process", "still running", label)
         children = len(system.children_of(pid))

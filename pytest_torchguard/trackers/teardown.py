@@ -36,7 +36,7 @@ class IgnoredErrors:
 
     def _record(self, args: Any, where: str) -> bool:
         scene = self._scene
-        if not scene.current.guarded or issubclass(args.exc_type, (Warning, SystemExit)):
+        if not scene.current.guarded or issubclass(args.exc_type, (Warning, SystemExit, KeyboardInterrupt)):
             return False
         if real.get_ident() != scene.runner and not scene.thread_birth().tenure.open:
             return False  # a thread that another test left behind

@@ -37,18 +37,18 @@ WITHOUT_TORCH = {
     "pool": (
         "pool = keep(multiprocessing.Pool(1))",
         "pool.terminate()",
-        "pool.terminate(); pool.join(); KEPT.remove(pool)",
+        "pool.terminate(); pool.join()",
     ),
     "manager": (
         "manager = keep(multiprocessing.Manager())",
         "manager.shutdown()",
-        "manager.shutdown(); KEPT.remove(manager)",
+        None,
     ),
     "shm": ("block = SharedMemory(create=True, size=1)", "block.unlink()", "block.close(); block.unlink()"),
     "exit": ("callback = atexit.register(lambda: 1 / 0)", "atexit.unregister()", "atexit.unregister(callback)"),
 }
 WITH_TORCH = {
-    "dataloader": ("keep(iter(DataLoader(range(9), num_workers=1)))", "Drop the iterator", "KEPT.pop()"),
+    "dataloader": ("keep(iter(DataLoader(range(9), num_workers=1)))", "run it to its end", "list(KEPT[-1])"),
     "distributed": (
         "torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)",
         "torch.distributed.destroy_process_group()",

@@ -48,6 +48,13 @@ def test_pool_kept():
 def test_pool_closed():
     with FORK.Pool(2) as pool:
         assert pool.map(abs, [-1]) == [1]
+    KEPT.append(pool)
+
+
+def test_process_joined_and_kept():
+    KEPT.append(FORK.Process(target=int))
+    KEPT[-1].start()
+    KEPT[-1].join()
 
 
 def test_pool_in_a_cycle():
@@ -64,7 +71,8 @@ def test_manager_with_a_proxy():
 
 def test_manager_shut_down():
     with FORK.Manager() as manager:
-        assert manager.list([1])[0] == 1
+        KEPT.append(manager.list([1]))
+        assert KEPT[-1][0] == 1
 
 
 def test_executor_kept():
