@@ -163,6 +163,7 @@ class Cuda:
             except RuntimeError as error:
                 message = str(error).partition("\n")[0]
                 summary = f"cuda:{device} is left with an error that every later call repeats ({message})"
-                facts = Facts("sticky_error", "sticky_error", summary=summary)
+                check = "capture" if "captur" in message else "sticky_error"  # one that began unseen
+                facts = Facts(check, check, summary=summary)
                 return Event("cuda", Birth(self._scene.current), facts)
         return None

@@ -3,7 +3,7 @@ from importlib import metadata
 
 import pytest
 
-TWO_DEVICES = {"test_second_device_memory", "test_device_left"}
+NEED_TWO_DEVICES = {"test_second_device_memory", "test_device_left"}
 
 
 def torch_is_2_0():
@@ -11,7 +11,7 @@ def torch_is_2_0():
 
 
 def test_scenario(on_cuda, mode):
-    result = on_cuda.check_scenario("cuda", *mode, unless_skipped=TWO_DEVICES)
+    result = on_cuda.check_scenario("cuda", *mode, unless_skipped=NEED_TWO_DEVICES)
     assert "1 device memory block is still allocated on cuda:0 (32 MiB)" in result.output
     assert "test_cuda.KEPT['big']" in result.output
 
@@ -173,7 +173,7 @@ def on_torch_2_0(simulated):
     if not torch_is_2_0():
         pytest.skip("torch 2.1 fixed this crash")
     simulated.setenv("STANDIN_HOLD", "cudaSetDevice")
-    simulated.setenv("STANDIN_HOLD_MS", "60000")
+    simulated.setenv("STANDIN_HOLD_MS", "8000")  # under the 10 s for which autograd waits at exit
     return simulated
 
 

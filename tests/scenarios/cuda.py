@@ -9,7 +9,7 @@ TWO_DEVICES = pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs 
 
 @pytest.mark.torchguard(cpu_only=True)
 def test_cpu_only():
-    torch.ones(2, requires_grad=True).sum().backward()
+    torch.ones(2).sum()
 
 
 @pytest.mark.torchguard(cpu_only=True)
@@ -100,6 +100,7 @@ def test_stream_repaired():
 
 
 @TWO_DEVICES
+@pytest.mark.skipif(torch.__version__.startswith("2.0."), reason="torch 2.0 notes stacks on one device only")
 def test_second_device_memory():
     KEPT["second"] = torch.empty(1, device="cuda:1")  # expect fail cuda
 

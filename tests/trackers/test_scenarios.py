@@ -1,3 +1,5 @@
+from importlib import metadata
+
 import pytest
 
 PSUTIL_BACK_END = """
@@ -90,6 +92,8 @@ def test_batches_waiting_in_the_iterator_are_part_of_it(suite):
 
 @pytest.mark.torch
 def test_compiled_code_runs_through_the_patches(suite):
+    if metadata.version("torch").startswith("2.0."):
+        pytest.skip("torch 2.0 can't compile on Python 3.11")
     suite.write("""
         import torch
 
