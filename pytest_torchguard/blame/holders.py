@@ -62,7 +62,8 @@ def _root_groups(bundle: Bundle, places: Places) -> Iterator[list[_Root]]:
             groups[0].append((name, author))
         elif name == "logging" or (author is Author.LIBRARY and package in involved):
             groups[1].append((name, author))
-        elif author is Author.LIBRARY or package == "torch":
+        # torch.distributed's registries hold every group, which tells the user nothing.
+        elif author is Author.LIBRARY or (package == "torch" and not name.startswith("torch.distributed")):
             groups[2].append((name, author))
     yield list(_globals(groups[0]))
     if lead.rank is not Rank.THREAD:

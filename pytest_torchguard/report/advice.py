@@ -78,6 +78,8 @@ def fix_for(finding: Finding) -> str:
         return f"Break the cycle, or let go of it by hand. {fix}"
     if finding.holder and finding.holder.startswith("the test's `self`"):
         return f"Delete the attribute in teardown_method. {fix}"
+    if finding.holder and "(...)" in finding.holder:
+        return f"Call {finding.holder.partition('(...)')[0]}.cache_clear(), or use a fixture and no cache. {fix}"
     return fix
 
 

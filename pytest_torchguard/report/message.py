@@ -51,7 +51,7 @@ def _source(frame: Frame, root: Path) -> str:
 
 def message(finding: Finding, settings: Settings) -> str:
     lines = [headline(finding), ""]
-    if finding.owner.type != "test":
+    if finding.owner.type in ("fixture", "collection"):
         lines += _row(finding.owner.type, finding.owner.name)
     if origin := finding.origin:
         verb = _VERBS_BY_SUBJECT.get(finding.subject) or _VERBS.get(finding.kind, "made")

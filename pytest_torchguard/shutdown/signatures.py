@@ -140,7 +140,7 @@ def _ignored_errors(outcome: Outcome, farewell: Farewell, places: Places) -> Ite
             continue
         where = "an atexit callback" if error.at_exit_callback else "a finalizer"
         message = error.message.partition("\n")[0]
-        summary = f"{error.type}{message and ': '}{message} was raised and ignored in {where} at exit"
+        summary = f"an error was ignored at exit, in {where}: {error.type}{message and ': '}{message}"
         frames = [f"{places.short(file)}:{line} in {name}" for file, line, name, _ in error.frames]
         key = IGNORED.name, error.type, *frames[-1:]
         yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), clue)

@@ -57,7 +57,7 @@ class Change(Suspect):
     def describe(self) -> Facts:
         setting = self._setting
         summary = f"{setting.title} was changed from {self._before} to {self.after} and not put back"
-        doubt = "a changed setting" if self.kind == "state" else ""
+        doubt = "it leaks no resource, but later tests run with it" if self.kind == "state" else ""
         return Facts(setting.name, setting.name, summary=summary, doubt=doubt)
 
 

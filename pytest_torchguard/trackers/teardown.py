@@ -52,7 +52,7 @@ class IgnoredErrors:
         if caller := scene.places.origin(birth.stack):
             details.append(("set off by", f"{caller.file}:{caller.line} in {caller.function}"))
         subject = "worker_gone" if any(f[2] == "rebuild_storage_fd" for f in raised) else "ignored_error"
-        summary = f"{error} was raised and ignored in {where}"
+        summary = f"an error was ignored in {where}: {error}"
         facts = Facts(args.exc_type.__name__, subject, summary=summary, details=tuple(details))
         self._events.append(Event("teardown", Birth(scene.current, (*raised, *birth.stack)), facts))
         return True

@@ -62,6 +62,7 @@ SOURCE = """
 def test_kept_by(suite):
     findings = suite.write(SOURCE).guarded().findings
     holders = {f["owner"]["name"].split("::test_")[1]: f["holder"] for f in findings if f["kind"] == "fd"}
+    assert any(finding["fix"].startswith("Call test_it.cached.cache_clear()") for finding in findings)
     assert holders.pop("library").startswith("logging.root.handlers[")
     assert holders == {
         "attribute": "test_it.CONFIG.runs[0]['log']",
