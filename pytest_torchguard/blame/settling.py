@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import CodeType
 
@@ -59,6 +57,8 @@ class Terms:
 
 
 class Settlement:
+    """Use it with automatic garbage collection off, so that it can tell what only a collection frees."""
+
     def __init__(self, ledger: Ledger, terms: Terms) -> None:
         self._ledger = ledger
         self._scene = ledger.scene
@@ -68,23 +68,21 @@ class Settlement:
         self.settled: list[Suspect] = []
 
     def findings(self, suspects: list[Suspect]) -> list[Finding]:
-        with _undisturbed():
-            self._terms.leftovers.drop()
-            self._bundles = [
-                each
-                for each in bundle(self._ledger.alive(suspects))
-                if self._counts(each) and not (each.whole and each.whole.reported)
-            ]
-            self._pass_to_fixtures()
-            leaks = self._take_accepted()
-            leaks += self._outlast()
-            return self._merge(leaks)
+        self._terms.leftovers.drop()
+        self._bundles = [
+            each
+            for each in bundle(self._ledger.alive(suspects))
+            if self._counts(each) and not (each.whole and each.whole.reported)
+        ]
+        self._pass_to_fixtures()
+        leaks = self._take_accepted()
+        leaks += self._outlast()
+        return self._merge(leaks)
 
     def wait_out(self, suspects: list[Suspect]) -> None:
         """Give these their chance to go away, by a wait or a collection."""
-        with _undisturbed():
-            self._bundles = bundle(self._ledger.alive(suspects))
-            self._outlast()
+        self._bundles = bundle(self._ledger.alive(suspects))
+        self._outlast()
 
     def report(self, suspects: list[Suspect]) -> list[Finding]:
         """Findings for suspects that have been settled already."""
@@ -239,17 +237,3 @@ class Settlement:
         last = max(line or 0 for _, _, line in code.co_lines())
         nested = code.co_firstlineno <= frame.line <= last
         return self._scene.places.short(code.co_filename) == frame.file and nested
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """No collection but our own, and no ResourceWarning from what we let go of."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ResourceWarning)
-            yield
-    finally:
-        if was_enabled:
-            gc.enable()

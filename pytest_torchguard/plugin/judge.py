@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
+import warnings
 from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -35,6 +37,20 @@ def code_of(function: Any) -> CodeType | None:
     return None
 
 
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """No collection but our own, and no ResourceWarning from what we let go of."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResourceWarning)
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Judge:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self.ledger = ledger
@@ -50,7 +66,7 @@ class Judge:
 
     @contextlib.contextmanager
     def settling(self) -> Iterator[None]:
-        with self._scene.faults.contained(_BLAME), self.timeouts.paused():
+        with self._scene.faults.contained(_BLAME), self.timeouts.paused(), _undisturbed():
             yield
 
     def terms(self, tenure: Tenure, guarding: Guarding) -> Terms:
@@ -90,7 +106,7 @@ class Judge:
     def explanation(self, error: BaseException, stderr: str) -> list[str]:
         if _EXPLANATIONS not in self._scene.faults:
             with self._scene.faults.contained(_EXPLANATIONS):
-                with self._scene.system.descriptor_to_spare():
+                with self._scene.system.descriptor_to_spare(), _undisturbed():
                     from pytest_torchguard.blame.explain import explain
 
                 return explain(error, stderr, self.ledger)

@@ -66,7 +66,7 @@ class Portable:
         return ""
 
     def now(self) -> float:
-        return real.time()
+        return real.time() - 1  # psutil's start times can be a second early: boot time is rounded
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import io
 import os
+import pathlib
 import selectors
 import socket
 import sys
@@ -94,6 +95,8 @@ class Descriptors:
         patches.wrap(builtins, "open", self._wrap_open)
         if shared:
             patches.set(io, "open", builtins.open)
+            if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 binds it on import
+                patches.set(accessor, "open", builtins.open)
         patches.after("fd", os, "open", lambda fd, *args, **kwargs: self._record(fd, brief=True))
         patches.wrap(os, "dup2", self._wrap_dup2)
         for name in "dup", "memfd_create", "eventfd", "pidfd_open":

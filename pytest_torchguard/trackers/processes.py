@@ -32,8 +32,12 @@ class LiveProcess(Suspect):
         self.birth = birth
 
     def alive(self) -> bool:
-        info = self._scene.system.process(self._pid)
-        return info is not None and info.started == self._started
+        system = self._scene.system
+        info = system.process(self._pid)
+        if info is None or info.started != self._started:
+            return False
+        # One whose start was not seen may have had no command line of its own yet when it was found.
+        return bool(self.birth.stack) or not is_singleton(system.command(self._pid))
 
     def describe(self) -> Facts:
         system, pid = self._scene.system, self._pid
@@ -88,12 +92,14 @@ class Processes:
             patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
         patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
         for package in "multiprocessing", "multiprocess":
-            scene.imports.when_loaded("process", f"{package}.popen_fork", self._patch_multiprocessing)
+            scene.imports.when_loaded("process", f"{package}.popen_fork", self._patch_start_methods)
+            scene.imports.when_loaded("process", f"{package}.util", self._patch_spawn)
 
-    def _patch_multiprocessing(self, popen_fork: Any) -> None:
-        patches = self._scene.patches
-        patches.after("process", popen_fork.Popen, "__init__", self._record_popen)  # every start method
-        patches.after("process", popen_fork.util, "spawnv_passfds", lambda pid, *args: self._record(pid))
+    def _patch_start_methods(self, popen_fork: Any) -> None:
+        self._scene.patches.after("process", popen_fork.Popen, "__init__", self._record_popen)  # the base of all
+
+    def _patch_spawn(self, util: Any) -> None:
+        self._scene.patches.after("process", util, "spawnv_passfds", lambda pid, *args: self._record(pid))
 
     def _wrap_fork(self, fork: Call) -> Call:
         def wrapper() -> Any:

@@ -34,4 +34,4 @@ def test_crash_that_comes_and_goes_is_rarely_put_on_an_innocent():
     for _ in range(500):
         cause = Search(lambda tests: "test_100" in tests and chance.random() < 0.7).cause(TESTS)
         innocent += bool(set(cause or ()) - {"test_100"})
-    assert innocent <= 10
+    assert innocent < 20

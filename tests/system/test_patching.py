@@ -2,7 +2,7 @@ def test_patched_calls_behave_as_the_originals(suite):
     suite.write(
         """
         import builtins, inspect, os, subprocess, threading
-        PLACES = [(builtins, "open"), (os, "open"), (os, "dup2"), (os, "fork"), (os, "kill"), (os, "pipe")]
+        PLACES = [(builtins, "open"), (os, "open"), (os, "dup2"), (os, "fork"), (os, "dup"), (os, "pipe")]
         PLACES += [(threading.Thread, "start"), (subprocess.Popen, "_execute_child")]
         ORIGINALS = [getattr(*place) for place in PLACES]
         """,
