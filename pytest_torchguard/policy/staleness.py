@@ -27,17 +27,14 @@ class Extent:
     fixtures_judged: set[str] = field(default_factory=set)
     whole_suite_collected: bool = False
 
-    def _all_passed(self, prefix: str) -> bool:
-        tests = ((test, count) for test, count in self.cases.items() if test.startswith(prefix))
-        return all(len(self.passed.get(test, ())) >= count for test, count in tests)
-
     def ran_in_full(self) -> set[str]:
         owners = {test for test, count in self.cases.items() if len(self.passed.get(test, ())) >= count}
-        everything = self.whole_suite_collected and len(owners) == len(self.cases)
+        files_not_in_full = {test.partition("::")[0] for test in self.cases.keys() - owners}
+        everything = self.whole_suite_collected and not files_not_in_full
         # What a fixture leaks can depend on any of its users.
         for fixture in self.fixtures_judged:
             file = fixture.partition("::")[0]
-            if everything or (file in self.members and self._all_passed(f"{file}::")):
+            if everything or (file in self.members and file not in files_not_in_full):
                 owners.add(fixture)
         return owners | {ANYONE, "session", *self.members} if everything and owners else owners
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from pytest_torchguard.system.faults import Faults
@@ -122,8 +123,11 @@ class Patches:
 _FORWARD = compile("call(*args, **kwargs)", "", "eval")
 
 
-def call_from(frame: FrameType, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call seem to come from `frame`, so that a warning it issues names that line and not ours."""
+def forward(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a wrapper's call seem to come from its caller, so that a warning names that line and not ours."""
+    frame = sys._getframe(1).f_back
+    if frame is None:  # called straight from C, as by atexit
+        return call(*args, **kwargs)
     place = frame.f_code
     code = _FORWARD.replace(co_filename=place.co_filename, co_name=place.co_name, co_firstlineno=frame.f_lineno or 1)
     return eval(code, frame.f_globals, {"call": call, "args": args, "kwargs": kwargs, "__tracebackhide__": 1})

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-from pytest_torchguard.system.patching import Call, call_from
+from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.real import file_identity, real
 from pytest_torchguard.system.sockets import socket_address
 from pytest_torchguard.trackers.activity import background_activity
@@ -48,12 +48,14 @@ class OpenDescriptor(Suspect):
         return self._tracker.known.get(self._fd) is self._identity and file_identity(self._fd) == self._identity
 
     def describe(self) -> Facts:
-        name, noun = self.target, "file"
+        name, noun, label = self.target, "descriptor", f"fd {self._fd}"
         if name.startswith("socket:"):
-            name, noun = socket_address(self._fd) or "socket", "socket"
-        elif name.startswith(_UNNAMED):
-            name, noun = ("pipe", "pipe") if name.startswith("pipe:") else (name, "descriptor")
-        label = name if noun == "file" or (noun == "socket" != name) else f"fd {self._fd}"
+            address = socket_address(self._fd)
+            name, noun, label = address or "socket", "socket", address or label
+        elif name.startswith("pipe:"):
+            name = noun = "pipe"
+        elif not name.startswith(_UNNAMED):
+            noun, label = "file", name
         if any(function == "Pipe" for _, _, function in self.birth.stack):
             noun = "pipe"  # a duplex multiprocessing.Pipe is a pair of sockets
         subject = "shared_file" if self.kind == "shm" else "descriptor" if self.native else noun
@@ -116,11 +118,14 @@ class Descriptors:
         may_warn = sys.flags.warn_default_encoding
 
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
-            frame = caller(1)
             if may_warn or len(args) > 1 or (kwargs and "buffering" in kwargs):
-                stream = call_from(frame, original, file, *args, **kwargs)
+                stream = forward(original, file, *args, **kwargs)
             else:
                 stream = original(file, *args, **kwargs)
+            try:
+                frame = caller(1)
+            except ValueError:  # called straight from C, as by atexit
+                return stream
             code = frame.f_code
             # `<module>` may be an import, and `__init__` a maker.
             plain = code.co_filename in user_files and code.co_name not in ("<module>", "__init__")
@@ -164,7 +169,7 @@ class Descriptors:
         def wrap_connect(connect: Call) -> Call:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 with self.scene.attributing_descriptors(lambda fd: self.scene.birth()):
-                    return call_from(sys._getframe(1), connect, *args, **kwargs)
+                    return forward(connect, *args, **kwargs)
 
             return wrapper
 

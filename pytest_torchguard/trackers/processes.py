@@ -6,12 +6,11 @@ import collections
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.model import counted
-from pytest_torchguard.system.patching import Call, call_from
+from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.real import real
 from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
@@ -103,7 +102,7 @@ class Processes:
 
     def _wrap_fork(self, fork: Call) -> Call:
         def wrapper() -> Any:
-            result = call_from(sys._getframe(1), fork)  # Python 3.12 warns here if there are threads
+            result = forward(fork)  # Python 3.12 warns here if there are threads
             pid = result if isinstance(result, int) else result[0]
             self._scene.patches.notify("process", self._record, pid)
             return result

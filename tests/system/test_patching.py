@@ -8,7 +8,7 @@ def test_patched_calls_behave_as_the_originals(suite):
         """,
         "conftest.py",
     ).write("""
-        import copy, inspect, io, mmap, os, pickle, sys, threading, warnings
+        import atexit, copy, inspect, io, mmap, os, pickle, sys, threading, warnings
         import pytest
         from conftest import ORIGINALS, PLACES
 
@@ -37,6 +37,9 @@ def test_patched_calls_behave_as_the_originals(suite):
                 open("/no/such/file")
             with pytest.raises(TypeError, match="file"):
                 open()
+
+        def test_called_with_no_python_caller():
+            atexit.register(open, __file__, "rb", 0)
 
         def test_warning_names_the_caller():
             with pytest.warns(RuntimeWarning) as caught:
