@@ -150,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default: all")
     parser.add_argument("--pairs", type=int, default=15)
-    parser.add_argument("--tests", type=int, default=100, help="tests for the table of other checkers")
+    parser.add_argument("--tests", type=int, default=50, help="tests for the table of other checkers")
     parser.add_argument("--suite", type=Path, help="the folder of a real project, for the table `real`")
     parser.add_argument("--suite-args", default="", help="its pytest arguments")
     options = parser.parse_args()
