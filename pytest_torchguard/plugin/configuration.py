@@ -50,7 +50,7 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         root=config.rootpath,
         guard_all=bool(getattr(options, "torchguard", None)) or in_ini,
         report_only=bool(flag("report_only")),
-        strict=bool(flag("strict")),
+        strict=bool(flag("strict")) and not flag("report_only"),
         isolate=bool(flag("isolate")),
         verbose=getattr(options, "verbose", 0) > 0,
         json=json,

@@ -99,7 +99,7 @@ class Results:
             with self._faults.contained("the baseline"):
                 run.stale = reconcile(self._policy.baseline, run.findings, kinds, self._extent, settings)
         write_reports(run, settings)
-        strict = settings.strict and not settings.report_only and bool(run.stale or run.faults)
+        strict = settings.strict and bool(run.stale or run.faults)
         if session.exitstatus == pytest.ExitCode.OK and (strict or any(map(self._policy.fails, run.findings))):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._folder:

@@ -46,7 +46,7 @@ class Policy:
         if failed_anyway:
             details = tuple(detail for detail in finding.details if detail[0] != FAILED_ANYWAY[0])
             return replace(finding, severity="warn", details=(*details, FAILED_ANYWAY))
-        return replace(finding, severity="fail") if settings.strict and not settings.report_only else finding
+        return replace(finding, severity="fail") if settings.strict else finding
 
     def fails(self, finding: Finding) -> bool:
         return finding.severity == "fail" and not self.settings.report_only

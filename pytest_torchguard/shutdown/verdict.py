@@ -68,7 +68,7 @@ def conclude(supervisor: Supervisor, folder: Folder, outcome: Outcome) -> int:
         say(line)
     say(_last_line(run, findings, failing))
 
-    strict = settings.strict and not settings.report_only and bool(stale or new_faults)
+    strict = settings.strict and bool(stale or new_faults)
     if failing or strict:
         return chosen if chosen in _STATUSES_KEPT else 1
     return chosen if outcome.hung else outcome.status

@@ -49,7 +49,7 @@ def _watch(supervisor: Supervisor, pid: int, folder: Folder) -> NoReturn:
     except Exception as error:
         print(f"torchguard: switched off exit after a fault: {error!r}", file=sys.stderr, flush=True)
         brief = folder.last("brief")
-        status = status or int(bool(brief and brief.settings.strict and not brief.settings.report_only))
+        status = status or int(bool(brief and brief.settings.strict))
     finally:
         shutil.rmtree(folder.path, ignore_errors=True)
         end_as(status)
