@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pytest_torchguard.blame.heap import reached
 from pytest_torchguard.system.places import Author, Places
 from pytest_torchguard.trackers.base import Rank, Suspect
+from pytest_torchguard.trackers.births import Whole
 from pytest_torchguard.trackers.makers import LOADER
-from pytest_torchguard.trackers.scene import Whole
 
 
 @dataclass(eq=False)
@@ -39,6 +39,14 @@ class Bundle:
         whole = self.whole
         stopped = whole is not None and whole.maker.keeps_pipes and whole.ref() is not None and not whole.running()
         return stopped and self.lead.rank >= Rank.MEMORY
+
+    @property
+    def waits_for_close(self) -> bool:
+        """Whether it goes on until it is told to stop, which its own threads will never do."""
+        whole = self.whole
+        if whole is None:
+            return False
+        return whole.running() or (whole.maker.outlives_its_object and self.lead.rank is Rank.THREAD)
 
     def handles(self) -> set[Hashable]:
         if self.whole and (instance := self.whole.ref()) is not None:

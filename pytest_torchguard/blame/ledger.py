@@ -11,8 +11,9 @@ from pytest_torchguard.model import Owner
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
 from pytest_torchguard.system.real import real
 from pytest_torchguard.trackers.base import Facts, Suspect
+from pytest_torchguard.trackers.births import NOBODY, Tenure
 from pytest_torchguard.trackers.registry import TRACKERS, Registration
-from pytest_torchguard.trackers.scene import NOBODY, Scene, Tenure
+from pytest_torchguard.trackers.scene import Scene
 
 _REMEMBERED = 10_000
 _PRUNE_EVERY = 4096

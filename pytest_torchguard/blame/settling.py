@@ -153,19 +153,23 @@ class Settlement:
             leaks += [replace(leak, doubt=doubt) for leak in collected if leak.bundle not in left]
         return leaks
 
-    def _may_end(self, each: Bundle) -> bool:
-        if each.whole and each.whole.running():
-            return background_activity(self._scene, parts=False)
-        with self._scene.faults.contained(each.lead.kind):
-            return any(part.may_end() for part in each.parts)
-        return False
+    def _worth_waiting(self) -> bool:
+        any_thread, outsider = background_activity(self._scene), background_activity(self._scene, parts=False)
+        return any(outsider if each.waits_for_close else self._may_end(each, any_thread) for each in self._bundles)
+
+    def _may_end(self, each: Bundle, threads_at_work: bool) -> bool:
+        try:
+            return any(part.may_end(threads_at_work) for part in each.parts)
+        except Exception as error:
+            self._scene.faults.record(each.lead.kind, error)
+            return False
 
     def _wait(self, deadline: float) -> bool:
         """Wait while something may still go by itself. Says whether anything did."""
         progress, pause = False, 0.0005
         while True:
             # Asked first: a thread that is found to have finished has done all that it will.
-            worth_waiting = any(map(self._may_end, self._bundles))
+            worth_waiting = self._worth_waiting()
             progress |= self._refresh()
             if not (worth_waiting and self._bundles and real.monotonic() < deadline):
                 return progress

@@ -14,7 +14,7 @@ from pytest_torchguard.plugin import internals
 from pytest_torchguard.plugin.judge import Judge, code_of
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.system.patching import Call
-from pytest_torchguard.trackers.scene import Tenure
+from pytest_torchguard.trackers.births import Tenure
 
 __tracebackhide__ = True
 

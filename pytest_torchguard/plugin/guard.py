@@ -19,7 +19,8 @@ from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.policy.verdict import Policy
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.trackers.base import Suspect
-from pytest_torchguard.trackers.scene import Scene, Tenure
+from pytest_torchguard.trackers.births import Tenure
+from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
 

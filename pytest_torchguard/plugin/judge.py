@@ -22,7 +22,7 @@ from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.plugin.tracebacks import Tracebacks
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.policy.verdict import Policy
-from pytest_torchguard.trackers.scene import Tenure
+from pytest_torchguard.trackers.births import Tenure
 
 if TYPE_CHECKING:
     from pytest_torchguard.blame.settling import Terms

@@ -16,7 +16,7 @@ from pytest_torchguard.plugin.guard import Case, Guard
 from pytest_torchguard.policy.settings import Guarding
 from pytest_torchguard.report.message import messages
 from pytest_torchguard.trackers.base import Suspect
-from pytest_torchguard.trackers.scene import Tenure
+from pytest_torchguard.trackers.births import Tenure
 
 __tracebackhide__ = True
 

@@ -9,7 +9,7 @@ from types import FunctionType, MethodType
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.shutdown.records import Clue, Farewell
 from pytest_torchguard.system.real import real
-from pytest_torchguard.trackers.scene import NOBODY, Birth
+from pytest_torchguard.trackers.births import NOBODY, Birth
 
 
 class Clues:
@@ -43,7 +43,7 @@ class Clues:
         scene = self._ledger.scene
         farewell.callbacks = {key: self._clue(birth) for key, birth in self._callbacks.items()}
         for thread in real.threads():
-            if not thread.daemon and thread.ident and (clue := self._clue(scene.thread_births.get(thread))):
+            if not thread.daemon and thread.ident and (clue := self._clue(scene.births.of_threads.get(thread))):
                 farewell.threads[thread.ident] = clue
         left = [suspect.birth for suspect in self._ledger.alive(self._ledger.known())]
         for birth in left:

@@ -33,7 +33,8 @@ class Backend(Protocol):
 
     def command(self, pid: int) -> str: ...
 
-    def now(self) -> float: ...
+    def now(self) -> tuple[float, float]:
+        """The earliest and the latest start time that a process beginning now could show."""
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         """The paths of the shared memory files with these prefixes that this process has not mapped."""

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_torchguard.system.faults import Faults
-from pytest_torchguard.system.patching import Call, Patches
+from pytest_torchguard.system.patching import Patches
+from pytest_torchguard.system.real import real
 
 CHECK = "import tracking"
 
@@ -17,6 +18,7 @@ class Imports:
         self._patches = patches
         self._faults = faults
         self._waiting: dict[str, list[tuple[str, Callable[[Any], None]]]] = {}
+        self._endings: dict[tuple[str, int], Callable[[], None]] = {}
 
     def when_loaded(self, check: str, name: str, callback: Callable[[Any], None]) -> None:
         """Call back with the module, now or as soon as someone else has imported it."""
@@ -29,30 +31,27 @@ class Imports:
                 self._patches.notify(check, callback, module)
 
     def install(self, begin: Callable[[str], Callable[[], None] | None]) -> None:
-        """Call `begin(name)` before each first import, and what it returns afterwards.
+        """Call `begin(name)` before a module is first run, and what it returns afterwards.
 
-        The import system takes a lock around each import. Unlike a wrapped loader, hooks on that
-        lock leave no frame on the stack to shift a module's warnings or lengthen its tracebacks.
+        The import system takes a lock, looks for the module, runs it and drops the lock. Unlike a wrapped loader,
+        hooks on those steps leave no frame on the stack to shift a module's warnings or lengthen its tracebacks.
+        An import that finds nothing, as libraries try on every call, begins nothing.
         """
-        lock = sys.modules["_frozen_importlib"]._ModuleLockManager
-        notify = self._patches.notify
+        bootstrap = sys.modules["_frozen_importlib"]
+        locks, endings = bootstrap._module_locks, self._endings
 
-        def wrap_enter(enter: Call) -> Call:
-            def wrapper(manager: Any) -> None:
-                enter(manager)
-                if manager._name not in sys.modules:
-                    manager._torchguard_end = notify(CHECK, begin, manager._name)
+        def looked_for(spec: object, name: str, *args: object, **kwargs: object) -> None:
+            if spec is not None and name in locks and name not in sys.modules and (end := begin(name)):
+                endings[name, real.get_ident()] = end
 
-            return wrapper
-
-        def finished(result: None, manager: Any, *exc_info: object) -> None:
-            if manager._name in self._waiting:
-                self._announce(manager._name)
-            if end := vars(manager).pop("_torchguard_end", None):
+        def unlocked(result: None, lock: Any, *exc_info: object) -> None:
+            if lock._name in self._waiting:
+                self._announce(lock._name)
+            if endings and (end := endings.pop((lock._name, real.get_ident()), None)):
                 end()
 
-        self._patches.after(CHECK, lock, "__exit__", finished)
-        self._patches.wrap(lock, "__enter__", wrap_enter)
+        self._patches.after(CHECK, bootstrap._ModuleLockManager, "__exit__", unlocked)
+        self._patches.after(CHECK, bootstrap, "_find_spec", looked_for)
 
     def catch_up(self) -> None:
         """The fallback for an interpreter whose import lock could not be hooked."""

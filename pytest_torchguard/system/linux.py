@@ -26,6 +26,7 @@ class Linux:
 
     def __init__(self) -> None:
         self._ticks = os.sysconf("SC_CLK_TCK")
+        self._clock = time.CLOCK_BOOTTIME
         self._children_file = f"/proc/self/task/{real.getpid()}/children"
         self._look_only = os.WEXITED | os.WNOHANG | os.WNOWAIT
         self._reserve()
@@ -109,8 +110,9 @@ class Linux:
         line = self._process_file(pid, "cmdline") or self._process_file(pid, "comm")
         return line.replace(b"\0", b" ").decode(errors="replace").strip()
 
-    def now(self) -> float:
-        return int(real.clock_gettime(time.CLOCK_BOOTTIME) * self._ticks)
+    def now(self) -> tuple[float, float]:
+        tick = int(real.clock_gettime(self._clock) * self._ticks)
+        return tick, tick + 1
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         names = self._read(real.listdir, "/dev/shm") if exists("/dev/shm") else []

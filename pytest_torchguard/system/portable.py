@@ -65,8 +65,9 @@ class Portable:
             return process.name()
         return ""
 
-    def now(self) -> float:
-        return real.time() - 1  # psutil's start times can be a second early: boot time is rounded
+    def now(self) -> tuple[float, float]:
+        now = real.time()
+        return now - 1, now + 1  # psutil's start times can be a second off: boot time is rounded
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         return []

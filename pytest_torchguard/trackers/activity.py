@@ -42,7 +42,7 @@ def background_activity(scene: Scene, *, parts: bool = True) -> bool:
     for thread in real.threads():
         if thread.ident == real.get_ident() or isinstance(thread, threading._DummyThread):
             continue
-        birth = scene.thread_births.get(thread)
+        birth = scene.births.of_threads.get(thread)
         frame = frames.get(thread.ident or 0)
         left_behind = birth and not birth.tenure.open and birth.tenure.owner.type in ("test", "fixture")
         part = birth and birth.whole and not parts

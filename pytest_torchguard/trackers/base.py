@@ -6,7 +6,8 @@ import enum
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Protocol
 
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.scene import Scene
 
 
 class Rank(enum.IntEnum):
@@ -53,7 +54,7 @@ class Suspect:
         """The costly question, asked only of what outlives its owner."""
         raise NotImplementedError
 
-    def may_end(self) -> bool:
+    def may_end(self, threads_at_work: bool) -> bool:
         """Whether it is worth waiting for this to go away by itself."""
         return False
 

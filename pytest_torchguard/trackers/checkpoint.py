@@ -18,9 +18,9 @@ from typing import Any
 
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.real import file_identity, real
-from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
 
@@ -62,8 +62,8 @@ class Save(Suspect):
             return Facts(self.path, "broken_save", summary=summary, doubt="the test may have meant it to")
         return Facts(self.path, "unfinished_save", summary=f"a save to {self.path} is still unfinished")
 
-    def may_end(self) -> bool:
-        return not self.ended and (self.pid != real.getpid() or background_activity(self._tracker.scene))
+    def may_end(self, threads_at_work: bool) -> bool:
+        return not self.ended and (self.pid != real.getpid() or threads_at_work)
 
     def handles(self) -> Iterable[Hashable]:
         writer = self.writer() if self.writer else None

@@ -15,9 +15,10 @@ from typing import Any
 
 from pytest_torchguard.system.real import real
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
+from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.changes import Setting, poll_settings
 from pytest_torchguard.trackers.cuda_memory import DeviceMemory
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.scene import Scene
 
 _SECONDS_FOR_KERNELS = 1.0
 

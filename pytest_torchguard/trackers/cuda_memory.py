@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pytest_torchguard.system.places import Author, RawFrame
-from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Event, Facts, Rank, Suspect
+from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.handles import GRAPH, addresses_of_tensors
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.scene import Scene
 
 _MIB = 1 << 20
 # The defaults of cuBLAS before Hopper and since, and of cuBLASLt.
@@ -34,8 +34,8 @@ class _OnDevice(Suspect):
         self._memory = memory
         self.birth = birth
 
-    def may_end(self) -> bool:
-        return background_activity(self._memory.scene)
+    def may_end(self, threads_at_work: bool) -> bool:
+        return threads_at_work
 
 
 class LiveBlock(_OnDevice):

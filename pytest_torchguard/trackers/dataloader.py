@@ -14,8 +14,9 @@ from typing import Any
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.real import exists, real
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
+from pytest_torchguard.trackers.births import Birth, Whole
 from pytest_torchguard.trackers.makers import LOADER
-from pytest_torchguard.trackers.scene import Birth, Scene, Whole
+from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
 

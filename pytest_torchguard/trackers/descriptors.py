@@ -17,9 +17,9 @@ from typing import Any
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.real import file_identity, real
 from pytest_torchguard.system.sockets import socket_address
-from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene, Tenure
+from pytest_torchguard.trackers.births import Birth, Tenure
+from pytest_torchguard.trackers.scene import Scene
 from pytest_torchguard.trackers.singletons import is_singleton
 
 __tracebackhide__ = True
@@ -63,9 +63,9 @@ class OpenDescriptor(Suspect):
             subject = "raw_descriptor"
         return Facts(name, subject, noun, "still open", label, doubt=self._doubt)
 
-    def may_end(self) -> bool:
+    def may_end(self, threads_at_work: bool) -> bool:
         native_thread_may_close = self.native and not self.target.startswith("/")
-        return native_thread_may_close or background_activity(self._tracker.scene)
+        return native_thread_may_close or threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
         yield "fd", self._fd
@@ -90,6 +90,8 @@ class Descriptors:
         self._opened: dict[int, tuple[Birth, Identity | None, weakref.ref[Any] | None]] = {}
         #: The same for a plain `open` in the user's code, in a form that is quicker to write.
         self._files: dict[int, tuple[weakref.ref[Any], Tenure, CodeType, int]] = {}
+        #: The threads that are fetching a descriptor from another process.
+        self._fetching: set[int] = set()
         scene.gauges["fd"] = lambda: self._count
 
         patches = scene.patches
@@ -110,11 +112,12 @@ class Descriptors:
             patches.after("fd", selectors.DefaultSelector, "__init__", self._record_selector)
         scene.imports.when_loaded("fd", "_posixshmem", self._patch_shm_open)
         scene.imports.when_loaded("fd", "sqlite3", self._patch_sqlite)
+        scene.imports.when_loaded("fd", "multiprocessing.resource_sharer", self._patch_sharer)
 
     def _wrap_open(self, original: Call) -> Call:
         # The one frequent call that is patched, so it takes no stack and no fstat if it can help it.
         scene, files, patches = self.scene, self._files, self.scene.patches
-        user_files, caller, ref, get_ident = scene.user_files, sys._getframe, weakref.ref, real.get_ident
+        user_files, caller, ref, get_ident = scene.births.user_files, sys._getframe, weakref.ref, real.get_ident
         may_warn = sys.flags.warn_default_encoding
 
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
@@ -175,6 +178,21 @@ class Descriptors:
 
         self.scene.patches.wrap(sqlite3, "connect", wrap_connect)
 
+    def _patch_sharer(self, resource_sharer: Any) -> None:
+        # Each tensor from a worker is fetched over two sockets, which are closed before the call returns.
+        def wrap_detach(detach: Call) -> Call:
+            def wrapper(handle: object) -> Any:
+                self._fetching.add(thread := real.get_ident())
+                try:
+                    return detach(handle)
+                finally:
+                    self._fetching.discard(thread)
+
+            return wrapper
+
+        if hasattr(resource_sharer, "DupFd"):
+            self.scene.patches.wrap(resource_sharer.DupFd, "detach", wrap_detach)
+
     def _record(self, *fds: int, brief: bool = False) -> None:
         birth = self.scene.birth(brief=brief)
         for fd in fds:
@@ -184,7 +202,8 @@ class Descriptors:
         self._record(selector.fileno())
 
     def _record_socket(self, result: None, sock: socket.socket, *args: object, **kwargs: object) -> None:
-        self._adopt(sock.fileno(), sock)
+        if real.get_ident() not in self._fetching:
+            self._adopt(sock.fileno(), sock)
 
     def _adopt(self, fd: int, wrapper: object) -> None:
         """A Python object has been put around a descriptor, which may be an old one."""

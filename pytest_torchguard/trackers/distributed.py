@@ -8,7 +8,8 @@ from typing import Any
 
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.trackers.base import Facts, Suspect
-from pytest_torchguard.trackers.scene import NOBODY, Birth, Scene
+from pytest_torchguard.trackers.births import NOBODY, Birth
+from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
 

@@ -25,6 +25,8 @@ class Maker(NamedTuple):
     running: Callable[[dict[str, Any]], bool] = lambda attributes: False
     #: Whether it keeps its pipes even after the call that stops it.
     keeps_pipes: bool = False
+    #: Whether its thread runs on when it is dropped, and the call that stops it also joins it.
+    outlives_its_object: bool = False
     #: If set, the attribute of `self` that is the real whole.
     delegate: str = ""
 
@@ -90,6 +92,7 @@ MAKERS = (
         "TensorBoard writer",
         "TensorBoard writer thread",
         ("*.event_file_writer:__init__",),
+        outlives_its_object=True,
     ),
     Maker("log_handler", "logging handler", methods=("logging:_open",)),
     Maker("event_loop", "event loop", methods=("asyncio.selector_events:__init__",)),

@@ -12,9 +12,9 @@ from typing import Any
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.real import real
-from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.scene import Scene
 from pytest_torchguard.trackers.singletons import is_singleton
 
 __tracebackhide__ = True
@@ -24,16 +24,17 @@ class LiveProcess(Suspect):
     kind = "process"
     rank = Rank.PROCESS
 
-    def __init__(self, scene: Scene, pid: int, started: float, birth: Birth) -> None:
+    def __init__(self, scene: Scene, pid: int, started_by: float, birth: Birth) -> None:
         self._scene = scene
         self._pid = pid
-        self._started = started
+        #: A process that has this pid and began later is another one.
+        self._started_by = started_by
         self.birth = birth
 
     def alive(self) -> bool:
         system = self._scene.system
         info = system.process(self._pid)
-        if info is None or info.started != self._started:
+        if info is None or info.started > self._started_by:
             return False
         # One whose start was not seen may have had no command line of its own yet when it was found.
         return bool(self.birth.stack) or not is_singleton(system.command(self._pid))
@@ -54,12 +55,12 @@ class LiveProcess(Suspect):
         details = (("parent of", counted(children, "more process")),) if children else ()
         return Facts(command, "process", "child process", "still running", label, details=details)
 
-    def may_end(self) -> bool:
+    def may_end(self, threads_at_work: bool) -> bool:
         # A child of ours stays, as a zombie at least, until someone waits for it.
         info = self._scene.system.process(self._pid)
         if info is None or info.parent != real.getpid():
             return True
-        return _sigchld_may_reap() or background_activity(self._scene)
+        return _sigchld_may_reap() or threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
         return [("number", self._pid)]
@@ -91,27 +92,30 @@ class Processes:
             patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
         patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
         for package in "multiprocessing", "multiprocess":
-            scene.imports.when_loaded("process", f"{package}.popen_fork", self._patch_start_methods)
+            scene.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
             scene.imports.when_loaded("process", f"{package}.util", self._patch_spawn)
 
-    def _patch_start_methods(self, popen_fork: Any) -> None:
-        self._scene.patches.after("process", popen_fork.Popen, "__init__", self._record_popen)  # the base of all
+    def _patch_fork_server(self, popen_forkserver: Any) -> None:
+        self._scene.patches.after("process", popen_forkserver.Popen, "_launch", self._record_popen)
 
     def _patch_spawn(self, util: Any) -> None:
         self._scene.patches.after("process", util, "spawnv_passfds", lambda pid, *args: self._record(pid))
 
     def _wrap_fork(self, fork: Call) -> Call:
+        # Loaders fork often, and the clock is far cheaper than asking for the child's start time.
+        system, notify = self._scene.system, self._scene.patches.notify
+
         def wrapper() -> Any:
+            earliest = system.now()[0]
             result = forward(fork)  # Python 3.12 warns here if there are threads
-            pid = result if isinstance(result, int) else result[0]
-            self._scene.patches.notify("process", self._record, pid)
+            notify("process", self._record_since, result if isinstance(result, int) else result[0], earliest)
             return result
 
         return wrapper
 
     def _wrap_system(self, system: Call) -> Call:
         def starting() -> None:
-            self._starts.append((self._scene.system.now(), self._scene.birth()))
+            self._starts.append((self._scene.system.now()[0], self._scene.birth()))
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             self._scene.patches.notify("process", starting)
@@ -124,17 +128,17 @@ class Processes:
             self._record(popen.pid)
 
     def _record(self, pid: int) -> None:
-        scene = self._scene
-        if pid in self._started and self._started[pid].alive():
-            return  # an inner call has recorded it
-        if info := scene.system.process(pid):
-            birth = scene.birth()
-            self._started[pid] = LiveProcess(scene, pid, info.started, birth)
-            self._starts.append((info.started, birth))
-            if real.get_ident() != scene.runner:
-                self._elsewhere.add(pid)
-            for listener in scene.process_listeners:
-                listener(pid, birth)
+        if info := self._scene.system.process(pid):
+            self._record_since(pid, info.started)
+
+    def _record_since(self, pid: int, earliest: float) -> None:
+        scene, birth = self._scene, self._scene.birth()
+        self._started[pid] = LiveProcess(scene, pid, scene.system.now()[1], birth)
+        self._starts.append((earliest, birth))
+        if real.get_ident() != scene.runner:
+            self._elsewhere.add(pid)
+        for listener in scene.process_listeners:
+            listener(pid, birth)
 
     def _list_orphans(self) -> list[int]:
         reaper = self._scene.reaper

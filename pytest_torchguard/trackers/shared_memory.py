@@ -14,9 +14,9 @@ from typing import Any
 
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.real import real
-from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
 
@@ -25,8 +25,7 @@ class Shared(Suspect):
     kind = "shm"
     rank = Rank.MEMORY
 
-    def __init__(self, scene: Scene, birth: Birth, facts: Facts, alive: Callable[[], bool], *handles: Hashable) -> None:
-        self._scene = scene
+    def __init__(self, birth: Birth, facts: Facts, alive: Callable[[], bool], *handles: Hashable) -> None:
         self._facts = facts
         self._alive = alive
         self._handles = handles
@@ -38,8 +37,8 @@ class Shared(Suspect):
     def describe(self) -> Facts:
         return self._facts
 
-    def may_end(self) -> bool:
-        return background_activity(self._scene)
+    def may_end(self, threads_at_work: bool) -> bool:
+        return threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
         return self._handles
@@ -60,7 +59,7 @@ class SharedMemory:
         scene.imports.when_loaded("shm", "torch", self._patch_torch)
 
     def _add(self, birth: Birth, facts: Facts, alive: Callable[[], bool], *handles: Hashable) -> None:
-        self._made.append(Shared(self._scene, birth, facts, alive, *handles))
+        self._made.append(Shared(birth, facts, alive, *handles))
         if len(self._made) >= self._prune_at:  # an epoch can receive millions of batches
             count = len(self._made)
             self._made[:count] = [made for made in self._made[:count] if made.alive()]

@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.places import Author
 from pytest_torchguard.system.real import real
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.scene import Scene
 
 _PACKAGES = ("torch", "torchdata", "multiprocessing")
 
@@ -38,9 +40,10 @@ class IgnoredErrors:
         scene = self._scene
         if not scene.current.guarded or issubclass(args.exc_type, (Warning, SystemExit, KeyboardInterrupt)):
             return False
-        if real.get_ident() != scene.runner and not scene.thread_birth().tenure.open:
+        if real.get_ident() != scene.runner and not scene.births.of_this_thread().tenure.open:
             return False  # a thread that another test left behind
-        frames = list(traceback.walk_tb(args.exc_traceback))
+        author, walk = scene.places.author, traceback.walk_tb(args.exc_traceback)
+        frames = [(frame, line) for frame, line in walk if author(frame.f_code.co_filename) is not Author.PLUGIN]
         modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
         if not any(module.partition(".")[0] in _PACKAGES for module in modules):
             return False

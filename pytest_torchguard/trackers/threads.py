@@ -9,9 +9,9 @@ from typing import Any
 
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.real import real
-from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
-from pytest_torchguard.trackers.scene import Birth, Scene
+from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
 
@@ -20,8 +20,7 @@ class LiveThread(Suspect):
     kind = "thread"
     rank = Rank.THREAD
 
-    def __init__(self, scene: Scene, thread: threading.Thread, birth: Birth) -> None:
-        self._scene = scene
+    def __init__(self, thread: threading.Thread, birth: Birth) -> None:
         self._thread = weakref.ref(thread)
         self.birth = birth
 
@@ -35,8 +34,8 @@ class LiveThread(Suspect):
         subject = "timer" if isinstance(thread, threading.Timer) else "thread"
         return Facts(name, subject, "thread", "still running", repr(name))
 
-    def may_end(self) -> bool:
-        return background_activity(self._scene)
+    def may_end(self, threads_at_work: bool) -> bool:
+        return threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
         thread = self._thread()
@@ -62,9 +61,9 @@ class Threads:
         return wrapper
 
     def _starting(self, thread: threading.Thread) -> None:
-        if thread not in self._scene.thread_births:
-            birth = self._scene.thread_births[thread] = self._scene.birth()
-            self._started.append(LiveThread(self._scene, thread, birth))
+        if thread not in self._scene.births.of_threads:
+            birth = self._scene.births.of_threads[thread] = self._scene.birth()
+            self._started.append(LiveThread(thread, birth))
 
     def poll(self) -> Iterable[Suspect]:
         started, self._started = self._started, []
