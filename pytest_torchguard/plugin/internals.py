@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+import os
+import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pytest
+
+from pytest_torchguard.system.patching import Patches, unpatched
 
 
 def running_config() -> pytest.Config | None:
@@ -55,6 +59,14 @@ def captured_log_records(item: pytest.Item) -> list[list[Any]]:
     return []
 
 
+def let_capture_bypass(patches: Patches) -> None:
+    """Capturing calls `os.dup2` a dozen times a test, on the standard streams. Spare it our wrapper."""
+    if capture := sys.modules.get("_pytest.capture"):
+        view = ModuleType("os")
+        vars(view).update(dup2=unpatched(os.dup2), __getattr__=functools.partial(getattr, os))
+        patches.set(capture, "os", view)
+
+
 def last_failed_file(config: pytest.Config) -> Path | None:
     folder: Path | None = getattr(getattr(config, "cache", None), "_cachedir", None)
     return folder and folder / "v/cache/lastfailed"
@@ -74,32 +86,29 @@ class ReportGate:
     """
 
     def __init__(self, config: pytest.Config) -> None:
-        self._report: pytest.TestReport | None = None
-        self._deliver: Callable[[], object] | None = None
+        self.held: pytest.TestReport | None = None
+        self._call: tuple[object, ...] | None = None
         hook: Any = config.hook.pytest_runtest_logreport
         execute: Any = getattr(hook, "_hookexec", None)
-        self.works = execute is not None
+        self._execute = execute
 
-        def gate(name: str, plugins: object, arguments: dict[str, object], *rest: object) -> object:
-            if arguments["report"] is not self._report:
-                return execute(name, plugins, arguments, *rest)
-            self._deliver = functools.partial(execute, name, plugins, arguments, *rest)
+        def gate(name: str, plugins: object, arguments: dict[str, object], first_result: bool) -> object:
+            if arguments["report"] is not self.held:
+                return execute(name, plugins, arguments, first_result)
+            self._call = name, plugins, arguments, first_result
             return []
 
-        if self.works:
+        if execute:
             hook._hookexec = gate
             config.add_cleanup(lambda: setattr(hook, "_hookexec", execute))
 
     def hold(self, report: pytest.TestReport) -> None:
-        if self.works:
+        if self._call:
             self.release()
-            self._report = report
-
-    @property
-    def held(self) -> pytest.TestReport | None:
-        return self._report
+        if self._execute:
+            self.held = report
 
     def release(self) -> None:
-        deliver, self._deliver, self._report = self._deliver, None, None
-        if deliver:
-            deliver()
+        call, self._call, self.held = self._call, None, None
+        if call:
+            self._execute(*call)

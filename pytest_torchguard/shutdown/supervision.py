@@ -6,7 +6,6 @@ import ast
 import contextlib
 import ctypes
 import os
-import resource
 import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -188,6 +187,8 @@ def stop_trees(pids: Iterable[int], *, reap: bool) -> None:
 def end_as(status: int) -> NoReturn:
     """End this process as the child ended, skipping the exit handlers that we inherited."""
     if status < 0:
+        import resource  # here, or the tests' process would have to poll its limits
+
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core worth having is the child's
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from pytest_torchguard.system.backend import ProcessInfo
-from pytest_torchguard.system.real import exists, file_identity, read_file, real
+from pytest_torchguard.system.real import OwnDescriptor, exists, read_file, real
 
 T = TypeVar("T")
 FD_FOLDER = "/proc/self/fd"
@@ -28,17 +28,13 @@ class Linux:
         self._ticks = os.sysconf("SC_CLK_TCK")
         self._clock = time.CLOCK_BOOTTIME
         self._children_file = f"/proc/self/task/{real.getpid()}/children"
-        self._look_only = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        self._reserve()
-
-    def _reserve(self) -> None:
-        self._spare = real.open(FD_FOLDER, os.O_RDONLY)
-        self._spare_identity = file_identity(self._spare)
+        # Each poll asks these two, and looking up their paths would double its cost.
+        self._children = OwnDescriptor(self._children_file)
+        self._spare = OwnDescriptor(FD_FOLDER)
 
     def close(self) -> None:
-        # A test may have closed our descriptor, and the number may be someone else's by now.
-        if file_identity(self._spare) == self._spare_identity:
-            real.close(self._spare)
+        self._children.close()
+        self._spare.close()
 
     @contextlib.contextmanager
     def descriptor_to_spare(self) -> Iterator[None]:
@@ -48,12 +44,12 @@ class Linux:
         except OSError as error:
             exhausted = error.errno == errno.EMFILE
         if exhausted:
-            self.close()
+            self._spare.close()
         try:
             yield
         finally:
             if exhausted:
-                self._reserve()
+                self._spare = OwnDescriptor(FD_FOLDER)
 
     def _read(self, reader: Callable[[str], T], path: str) -> T:
         try:
@@ -65,14 +61,8 @@ class Linux:
             return reader(path)
 
     def count_descriptors(self) -> int:
-        try:
-            folder = real.fstat(self._spare)  # twice as quick as by its path
-            if (folder.st_dev, folder.st_ino) != self._spare_identity:
-                raise OSError
-        except OSError:
-            folder = real.stat(FD_FOLDER)
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
-        return folder.st_size or len(self._read(real.listdir, FD_FOLDER)) - 1
+        return self._spare.size() or len(self._read(real.listdir, FD_FOLDER)) - 1
 
     def descriptors(self) -> set[int]:
         """It includes the descriptor that did the listing, which is closed by now."""
@@ -86,9 +76,10 @@ class Linux:
 
     def children(self) -> list[int]:
         try:
-            real.waitid(0, 0, self._look_only)  # P_ALL: the quickest way to learn that there are none
-        except ChildProcessError:
-            return []
+            if not real.pread(self._children.fd, 1, 0):
+                return []
+        except OSError:
+            pass  # a test has closed it
         return list(map(int, self._read(read_file, self._children_file).split()))
 
     def children_of(self, pid: int) -> list[int]:

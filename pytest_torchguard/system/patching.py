@@ -53,6 +53,10 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
         return BuiltinFunctionType
 
 
+def unpatched(builtin: Call) -> Call:
+    return builtin.original if type(builtin) is _Builtin else builtin
+
+
 class Patches:
     def __init__(self, faults: Faults) -> None:
         #: False in a forked child and after `undo`. A wrapper that someone still holds then only forwards.

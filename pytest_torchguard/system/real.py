@@ -62,3 +62,23 @@ def file_identity(fd: int) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+class OwnDescriptor:
+    """One that the plugin keeps open. A test may close it, and the number may then be someone else's."""
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self.fd = real.open(path, flags)
+        self._identity = file_identity(self.fd)
+
+    def size(self) -> int | None:
+        """None if it is no longer ours."""
+        try:
+            status = real.fstat(self.fd)
+        except OSError:
+            return None
+        return status.st_size if (status.st_dev, status.st_ino) == self._identity else None
+
+    def close(self) -> None:
+        if self.size() is not None:
+            real.close(self.fd)

@@ -16,8 +16,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from pytest_torchguard.system.patching import Call
-from pytest_torchguard.system.real import file_identity, real
+from pytest_torchguard.system.patching import Call, unpatched
+from pytest_torchguard.system.real import OwnDescriptor, real
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.scene import Scene
@@ -32,6 +32,20 @@ def _stamp(path: str) -> list[int] | None:
         if stat.S_ISREG(status.st_mode):
             return [status.st_ino, status.st_size, status.st_mtime_ns]
     return None
+
+
+def _open_journal() -> OwnDescriptor:
+    """A file without a name, in memory where that is possible."""
+    appending = os.O_RDWR | os.O_APPEND
+    if hasattr(os, "memfd_create"):
+        fd = unpatched(os.memfd_create)("torchguard")
+        journal = OwnDescriptor(f"/proc/self/fd/{fd}", appending)
+    else:
+        fd, path = tempfile.mkstemp(prefix="torchguard-")
+        journal = OwnDescriptor(path, appending)
+        os.unlink(path)
+    real.close(fd)
+    return journal
 
 
 class Save(Suspect):
@@ -78,7 +92,8 @@ class Checkpoints:
 
     def __init__(self, scene: Scene) -> None:
         self.scene = scene
-        self._journal = -1
+        self._journal = _open_journal()
+        scene.cleanups.callback(self._journal.close)
         self._read_to = 0
         self._numbers = itertools.count()
         self._open: dict[tuple[int, int], Save] = {}
@@ -91,27 +106,11 @@ class Checkpoints:
 
     def _patch(self, torch: Any) -> None:
         scene = self.scene
-        if hasattr(os, "memfd_create"):
-            create = getattr(os.memfd_create, "original", os.memfd_create)
-            memory = create("torchguard")
-            self._journal = real.open(f"/proc/self/fd/{memory}", os.O_RDWR | os.O_APPEND)
-            real.close(memory)
-        else:
-            fd, path = tempfile.mkstemp(prefix="torchguard-")
-            self._journal = real.open(path, os.O_RDWR | os.O_APPEND)
-            real.close(fd)
-            os.unlink(path)
-        self._identity = file_identity(self._journal)
-        scene.cleanups.callback(lambda: self._intact() and real.close(self._journal))
         # Every zip save goes through this class, however `torch.save` was imported.
         writer = torch._C.PyTorchFileWriter
         scene.patches.wrap(writer, "__init__", self._wrap_init)
         scene.patches.wrap(writer, "write_end_of_file", self._wrap_finish)
         scene.patches.wrap(torch.serialization, "_legacy_save", self._wrap_legacy)
-
-    def _intact(self) -> bool:
-        """A child may have closed the journal, and its number may be a user's file by now."""
-        return file_identity(self._journal) == self._identity
 
     def _wrap_init(self, init: Call) -> Call:
         def wrapper(writer: Any, destination: Any, *args: Any, **kwargs: Any) -> None:
@@ -181,18 +180,18 @@ class Checkpoints:
 
     def _write(self, entry: list[Any]) -> None:
         with self.scene.faults.contained("checkpoint"):
-            if self._intact():
-                real.write(self._journal, json.dumps(entry).encode() + b"\n")
+            if self._journal.size() is not None:
+                real.write(self._journal.fd, json.dumps(entry).encode() + b"\n")
 
     def catch_up(self) -> None:
         """Bring each save up to date with the journal."""
         # Looked at first: a saver that is dead now has journalled all that it ever will.
         dead = [key for key, save in self._open.items() if not self._running(save.pid)]
-        size = real.fstat(self._journal).st_size
+        size = self._journal.size()
+        if size is None:
+            raise OSError("a test closed the journal of saves")
         if size > self._read_to:
-            if not self._intact():
-                raise OSError("a test closed the journal of saves")
-            data = real.pread(self._journal, size - self._read_to, self._read_to)
+            data = real.pread(self._journal.fd, size - self._read_to, self._read_to)
             for line in data[: data.rfind(b"\n") + 1].splitlines(keepends=True):
                 self._read_to += len(line)
                 action, pid, number, *rest = json.loads(line)
@@ -239,8 +238,6 @@ class Checkpoints:
             yield Event("checkpoint", Birth(self.scene.current, rivals[0].birth.stack), facts)
 
     def poll(self) -> Iterable[Suspect]:
-        if self._journal < 0:
-            return ()
         self.catch_up()
         self._overlapped.clear()
         found, self._found = self._found, []

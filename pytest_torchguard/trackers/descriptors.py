@@ -151,8 +151,7 @@ class Descriptors:
     def _wrap_dup2(self, dup2: Call) -> Call:
         def wrapper(fd: int, fd2: int, inheritable: bool = True) -> Any:
             result = dup2(fd, fd2, inheritable)
-            # pytest's capture does this a dozen times a test, onto the standard streams.
-            if result > 2:
+            if result > 2:  # redirecting a standard stream opens nothing
                 self.scene.patches.notify("fd", self._redirected, result)
             return result
 

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.patching import Call, unpatched
 from pytest_torchguard.system.real import real
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth
@@ -105,8 +105,7 @@ class SharedMemory:
         self._add(birth, facts, lambda: not ref.expired(), ("storage", storage._cdata))
 
     def _patch_segments(self, posixshmem: Any) -> None:
-        shm_open = posixshmem.shm_open
-        shm_open = getattr(shm_open, "original", shm_open)  # past the fd tracker's patch
+        shm_open = unpatched(posixshmem.shm_open)
 
         def linked(name: str) -> bool:
             try:
