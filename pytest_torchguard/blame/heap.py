@@ -27,6 +27,11 @@ def is_a(item: object, base: type) -> bool:
     return type.__subclasscheck__(base, type(item))
 
 
+def are_young(items: Iterable[object]) -> bool:
+    """Whether no collection has yet moved any of these to the oldest generation."""
+    return not set(map(id, items)).difference(map(id, gc.get_objects(0)), map(id, gc.get_objects(1)))
+
+
 def _nothing(item: object) -> Iterable[object]:
     return ()
 

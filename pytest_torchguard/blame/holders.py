@@ -8,7 +8,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from pytest_torchguard.blame.bundles import Bundle
-from pytest_torchguard.blame.heap import Walk, is_a
+from pytest_torchguard.blame.heap import Walk, is_a, reached
 from pytest_torchguard.blame.spelling import spell
 from pytest_torchguard.system.places import Author, Places
 from pytest_torchguard.system.real import real
@@ -29,8 +29,20 @@ class Holder(NamedTuple):
 _Root = tuple[Holder, object]
 
 
+def _sure_handles(bundle: Bundle) -> set[Hashable]:
+    return {handle for handle in bundle.handles() if not (isinstance(handle, tuple) and handle[0] in _VAGUE)}
+
+
+def in_users_globals(bundles: list[Bundle], places: Places) -> bool:
+    """Whether all of each bundle can be reached from a global of the user's."""
+    handles = [_sure_handles(bundle) for bundle in bundles]
+    wanted: set[Hashable] = set().union(*handles)
+    roots = (root for _, root in next(_root_groups(bundles[0], places)))
+    return all(handles) and reached(roots, wanted) == wanted
+
+
 def find_holder(bundle: Bundle, places: Places) -> Holder | None:
-    wanted: set[Hashable] = {h for h in bundle.handles() if not (isinstance(h, tuple) and h[0] in _VAGUE)}
+    wanted = _sure_handles(bundle)
     if not wanted:
         return None
     deadline = real.monotonic() + _SECONDS

@@ -10,7 +10,8 @@ from types import CodeType
 
 from pytest_torchguard.blame.bundles import Bundle, bundle, held_by
 from pytest_torchguard.blame.findings import Leak, describe, to_finding
-from pytest_torchguard.blame.holders import find_holder
+from pytest_torchguard.blame.heap import are_young
+from pytest_torchguard.blame.holders import find_holder, in_users_globals
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding, Frame, Owner
 from pytest_torchguard.system.places import Author
@@ -178,7 +179,7 @@ class Settlement:
 
     def _collect(self) -> list[Leak]:
         """Collect garbage, and return the groups of live processes that were garbage."""
-        if not any(each.lead.held for each in self._bundles):
+        if not self._held():
             return []
         garbage: list[Leak] = []
         me = real.get_ident()
@@ -193,14 +194,22 @@ class Settlement:
 
         processes = [each for each in self._bundles if each.lead.rank is Rank.PROCESS]
         watches = [watch(leak) for leak in self._describe(processes)]
-        for generation in 1, 2:  # the young generations cost a hundredth, and often do
-            if any(each.lead.held for each in self._bundles):
-                shielded = [shield() for shield in self._scene.shields]
-                gc.collect(generation)
-                del shielded
-                self._refresh()
+        # The young generations cost a hundredth. If the owner is among them, so is all that it has made.
+        all_young = are_young(each.lead.birth.tenure for each in self._held())
+        self._collect_generation(1)
+        if (left := self._held()) and not (all_young and in_users_globals(left, self._scene.places)):
+            self._collect_generation(2)
         del watches
         return garbage
+
+    def _held(self) -> list[Bundle]:
+        return [each for each in self._bundles if each.lead.held]
+
+    def _collect_generation(self, generation: int) -> None:
+        shielded = [shield() for shield in self._scene.shields]
+        gc.collect(generation)
+        del shielded
+        self._refresh()
 
     def _merge(self, leaks: list[Leak]) -> list[Finding]:
         """Leaks of one sort from one origin are one finding."""

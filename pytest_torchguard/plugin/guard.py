@@ -12,7 +12,7 @@ from pytest_torchguard.model import Finding, Owner, Plain, to_plain
 from pytest_torchguard.plugin.fixtures import WiderFixtures
 from pytest_torchguard.plugin.internals import ReportGate, let_capture_bypass
 from pytest_torchguard.plugin.judge import Judge
-from pytest_torchguard.plugin.marks import guarding_of
+from pytest_torchguard.plugin.marks import guarding_of, names_leak_guard
 from pytest_torchguard.plugin.reports import Verdicts, add_explanation
 from pytest_torchguard.policy.errors import BadInput
 from pytest_torchguard.policy.settings import Guarding
@@ -167,7 +167,7 @@ class Guard:
             self._conclude(case, report)
         elif report.outcome == "skipped" or (call.when == "call" and report.outcome == "passed"):
             self._gate.hold(report)
-        elif call.when == "setup" and "leak_guard" in getattr(item, "fixturenames", ()):
+        elif call.when == "setup" and names_leak_guard(item):
             self.ledger.poll()
             case.from_setup = frozenset(case.tenure.suspects)
         return report

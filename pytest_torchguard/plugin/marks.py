@@ -24,11 +24,17 @@ def decorator() -> pytest.MarkDecorator:
     return pytest.mark.torchguard
 
 
+def names_leak_guard(item: pytest.Item) -> bool:
+    return "leak_guard" in getattr(item, "fixturenames", ())
+
+
 def guarding_of(item: pytest.Item, settings: Settings) -> Guarding | None:
     """What the marks on a test, its class and its module say. None if it is not guarded."""
     marks = list(item.iter_markers_with_node("torchguard"))
-    if not marks and not settings.isolate:
-        return _PLAIN if settings.guard_all or "leak_guard" in getattr(item, "fixturenames", ()) else None
+    if not (marks or settings.guard_all or names_leak_guard(item)):
+        return None
+    if not (marks or settings.isolate):
+        return _PLAIN
     allow: list[Rule] = []
     closest: dict[str, object] = {}
     for node, mark in marks:
@@ -37,8 +43,7 @@ def guarding_of(item: pytest.Item, settings: Settings) -> Guarding | None:
         rules = mark.kwargs.get("allow") or ()
         allow += parse_rules([rules] if isinstance(rules, str) else rules, place, mark.kwargs.get("reason"))
         closest = {**mark.kwargs, **closest}
-    asked = marks or settings.guard_all or "leak_guard" in getattr(item, "fixturenames", ())
-    if not asked or (marks and not marks[0][1].kwargs.get("enabled", True)):
+    if marks and not marks[0][1].kwargs.get("enabled", True):
         return None
     grace = closest.get("grace")
     return Guarding(

@@ -31,6 +31,8 @@ class Linux:
         # Each poll asks these two, and looking up their paths would double its cost.
         self._children = OwnDescriptor(self._children_file)
         self._spare = OwnDescriptor(FD_FOLDER)
+        #: False once a test has closed descriptors wholesale. Ours may then stand for other files.
+        self._intact = True
 
     def close(self) -> None:
         self._children.close()
@@ -61,8 +63,11 @@ class Linux:
             return reader(path)
 
     def count_descriptors(self) -> int:
+        size = self._spare.size()
+        if size is None:
+            self._intact = False
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
-        return self._spare.size() or len(self._read(real.listdir, FD_FOLDER)) - 1
+        return size or len(self._read(real.listdir, FD_FOLDER)) - 1
 
     def descriptors(self) -> set[int]:
         """It includes the descriptor that did the listing, which is closed by now."""
@@ -76,7 +81,7 @@ class Linux:
 
     def children(self) -> list[int]:
         try:
-            if not real.pread(self._children.fd, 1, 0):
+            if self._intact and not real.pread(self._children.fd, 1, 0):
                 return []
         except OSError:
             pass  # a test has closed it

@@ -8,12 +8,14 @@ import os
 import threading
 import time
 
+#: A device and an inode.
+Identity = tuple[int, int]
+
 
 class _Calls:
     def __init__(self) -> None:
         self.close = os.close
         self.fstat = os.fstat
-        self.getcwd = os.getcwd
         self.getpid = os.getpid
         self.listdir = os.listdir
         self.open = os.open
@@ -55,8 +57,8 @@ def exists(path: str) -> bool:
     return True
 
 
-def file_identity(fd: int) -> tuple[int, int] | None:
-    """The device and inode behind a descriptor, or None if it is closed."""
+def file_identity(fd: int) -> Identity | None:
+    """None if the descriptor is closed."""
     try:
         status = real.fstat(fd)
     except OSError:

@@ -7,19 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import stat
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from pytest_torchguard.system.patching import Call, unpatched
-from pytest_torchguard.system.real import OwnDescriptor, real
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.real import real
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
 from pytest_torchguard.trackers.births import Birth
+from pytest_torchguard.trackers.journal import Journal
 from pytest_torchguard.trackers.scene import Scene
 
 __tracebackhide__ = True
@@ -32,20 +31,6 @@ def _stamp(path: str) -> list[int] | None:
         if stat.S_ISREG(status.st_mode):
             return [status.st_ino, status.st_size, status.st_mtime_ns]
     return None
-
-
-def _open_journal() -> OwnDescriptor:
-    """A file without a name, in memory where that is possible."""
-    appending = os.O_RDWR | os.O_APPEND
-    if hasattr(os, "memfd_create"):
-        fd = unpatched(os.memfd_create)("torchguard")
-        journal = OwnDescriptor(f"/proc/self/fd/{fd}", appending)
-    else:
-        fd, path = tempfile.mkstemp(prefix="torchguard-")
-        journal = OwnDescriptor(path, appending)
-        os.unlink(path)
-    real.close(fd)
-    return journal
 
 
 class Save(Suspect):
@@ -92,9 +77,8 @@ class Checkpoints:
 
     def __init__(self, scene: Scene) -> None:
         self.scene = scene
-        self._journal = _open_journal()
+        self._journal = Journal()
         scene.cleanups.callback(self._journal.close)
-        self._read_to = 0
         self._numbers = itertools.count()
         self._open: dict[tuple[int, int], Save] = {}
         self._local: dict[int, tuple[Birth, weakref.ref[Any] | None]] = {}
@@ -180,26 +164,18 @@ class Checkpoints:
 
     def _write(self, entry: list[Any]) -> None:
         with self.scene.faults.contained("checkpoint"):
-            if self._journal.size() is not None:
-                real.write(self._journal.fd, json.dumps(entry).encode() + b"\n")
+            self._journal.write(entry)
 
     def catch_up(self) -> None:
         """Bring each save up to date with the journal."""
         # Looked at first: a saver that is dead now has journalled all that it ever will.
         dead = [key for key, save in self._open.items() if not self._running(save.pid)]
-        size = self._journal.size()
-        if size is None:
-            raise OSError("a test closed the journal of saves")
-        if size > self._read_to:
-            data = real.pread(self._journal.fd, size - self._read_to, self._read_to)
-            for line in data[: data.rfind(b"\n") + 1].splitlines(keepends=True):
-                self._read_to += len(line)
-                action, pid, number, *rest = json.loads(line)
-                if action == "begin":
-                    self._began(pid, number, *rest)
-                elif save := self._open.pop((pid, number), None):
-                    save.ended, save.wreck = True, rest[0]
-                    self._found += self._overlaps(save)
+        for action, pid, number, *rest in self._journal.unread():
+            if action == "begin":
+                self._began(pid, number, *rest)
+            elif save := self._open.pop((pid, number), None):
+                save.ended, save.wreck = True, rest[0]
+                self._found += self._overlaps(save)
         for key in dead:
             if save := self._open.pop(key, None):
                 # If another save followed, that one has mended the file.

@@ -7,9 +7,10 @@ pipes and threads become one finding.
 from __future__ import annotations
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from types import CodeType
 from typing import Any, NamedTuple
+
+from pytest_torchguard.trackers.globs import matches_any
 
 
 class Maker(NamedTuple):
@@ -105,4 +106,4 @@ def maker_of(place: str, code: CodeType) -> Maker | None:
     # Recognised by shape, because torchdata and others carry their own copy of torch's iterator.
     if code.co_name == "__init__" and "_index_queues" in code.co_names:
         return LOADER
-    return next((maker for maker in MAKERS if any(fnmatchcase(place, glob) for glob in maker.methods)), None)
+    return next((maker for maker in MAKERS if matches_any(place, maker.methods)), None)

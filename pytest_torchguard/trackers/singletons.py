@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from fnmatch import fnmatchcase
 from typing import NamedTuple
+
+from pytest_torchguard.trackers.globs import matches_any
 
 
 class Singleton(NamedTuple):
@@ -56,8 +57,8 @@ SINGLETONS = (
 
 
 def makes_singleton(place: str) -> bool:
-    return any(fnmatchcase(place, glob) for singleton in SINGLETONS for glob in singleton.made_by)
+    return matches_any(place, (glob for singleton in SINGLETONS for glob in singleton.made_by))
 
 
 def is_singleton(name: str) -> bool:
-    return any(fnmatchcase(name, glob) for singleton in SINGLETONS for glob in singleton.seen_as)
+    return matches_any(name, (glob for singleton in SINGLETONS for glob in singleton.seen_as))

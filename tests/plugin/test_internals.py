@@ -45,6 +45,18 @@ def test_captured_log_records(request, caplog):
     assert any(records is caplog.records for records in internals.captured_log_records(request.node))
 
 
+def test_capture_bypasses_our_dup2(suite):
+    suite.write("""
+        import _pytest.capture, os
+
+        def test_it(capfd):
+            assert _pytest.capture.os.dup2 is os.dup2.original
+            os.write(1, b"still captured")
+            assert capfd.readouterr().out == "still captured"
+    """)
+    assert suite.guarded().status == 0
+
+
 def test_last_failed_file(suite):
     suite.write("def test_fails(): assert False").plain()
     assert "test_fails" in internals.last_failed_file(suite.pytester.parseconfigure()).read_text()
@@ -86,3 +98,5 @@ def test_cpython_internals():
     assert threading._active[threading.get_ident()] is threading.current_thread()
     assert callable(threading._register_atexit)
     assert sys.modules["_frozen_importlib"]._ModuleLockManager("name")._name == "name"
+    assert callable(sys.modules["_frozen_importlib"]._find_spec)
+    assert "name" not in sys.modules["_frozen_importlib"]._module_locks

@@ -6,7 +6,8 @@ COUNTS_WAITS_AND_COLLECTIONS = """
     from pytest_torchguard.system.real import real
     COSTS = []
     real.sleep = lambda seconds, sleep=real.sleep: (COSTS.append("wait"), sleep(seconds))
-    gc.collect = lambda *args, collect=gc.collect: COSTS.append("collection") or collect(*args)
+    gc.collect = lambda age=2, collect=gc.collect: COSTS.append("full" if age == 2 else "young") or collect(age)
+    gc.disable()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish():
@@ -17,6 +18,12 @@ BUSY_THREAD = """
 
     def test_leaks():
         threading.Thread(target=threading.Event().wait, args=(60,), name="wandb-1", daemon=True).start()
+"""
+UNCLOSED_WRITER = """
+    import threading
+    class EventFileWriter:
+        def __init__(self):
+            threading.Thread(target=threading.Event().wait, args=(60,), daemon=True).start()
 """
 
 
@@ -95,15 +102,35 @@ def test_bare_kind_in_the_ini_file_switches_the_check_off(suite):
     [
         ("def test_clean(tmp_path): (tmp_path / 'a').write_text('a')", [], []),
         (BUSY_THREAD, ["-otorchguard_allow=thread:wandb-*"], []),
-        (LEAK, [], ["collection"]),
-        ("import subprocess\ndef test_it(): subprocess.Popen(['sleep', '60'])", [], ["collection"]),
-        (BUSY_THREAD, ["-otorchguard_grace=0.1"], ["collection", "wait"]),
+        (LEAK, [], ["young"]),
+        ("import os\ndef test_it(): os.pipe()", [], ["full", "young"]),
+        ("import subprocess\ndef test_it(): subprocess.Popen(['sleep', '60'])", [], ["full", "young"]),
+        ("from board.event_file_writer import *\ndef test_it(): EventFileWriter()", [], ["full", "young"]),
+        (BUSY_THREAD, ["-otorchguard_grace=0.1"], ["full", "wait", "young"]),
     ],
-    ids=["clean", "accepted", "file", "child", "thread"],
+    ids=["clean", "accepted", "file in a global", "pipe", "child", "writer", "thread"],
 )
 def test_only_suspicion_pays(suite, source, args, costs):
     suite.write(source).write(COUNTS_WAITS_AND_COLLECTIONS, "conftest.py")
+    suite.write(UNCLOSED_WRITER, "board/event_file_writer.py")
     assert f"costs: {costs}" in suite.guarded(*args).output
+
+
+def test_import_that_finds_nothing_costs_no_poll(suite):
+    suite.write("""
+        import contextlib
+        from pytest_torchguard.blame.ledger import Ledger
+
+        def test_imports(monkeypatch):
+            polls = []
+            monkeypatch.setattr(Ledger, "poll", lambda self: polls.append(self))
+            with contextlib.suppress(ImportError):
+                import no_such_module
+            assert not polls
+            import colorsys
+            assert len(polls) == 2
+    """)
+    assert suite.guarded().status == 0
 
 
 def test_closest_grace_wins(suite):

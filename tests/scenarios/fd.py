@@ -36,6 +36,25 @@ def test_file_in_a_cycle_is_collected(tmp_path):
     gc.collect()
 
 
+class ClosesWhenCollected:
+    def __init__(self):
+        self.cycle, self.file = self, open(__file__)
+        KEPT.append(self.file)
+
+    def __del__(self):
+        self.file.close()
+
+
+def test_kept_file_is_closed_by_young_garbage():
+    ClosesWhenCollected()
+
+
+def test_kept_file_is_closed_by_old_garbage():
+    closer = ClosesWhenCollected()
+    gc.collect()
+    del closer
+
+
 def test_raw_descriptor():
     os.open(__file__, os.O_RDONLY)  # expect fail fd
 

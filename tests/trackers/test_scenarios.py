@@ -33,6 +33,32 @@ def test_native_pipe_only_warns(suite):
     assert (result.status, result.verdicts) == (0, [("test_native", "warn", "fd")])
 
 
+def test_leaks_are_found_after_a_test_has_closed_our_descriptors(suite):
+    suite.write("""
+        import ctypes, io, os
+        KEPT = []
+
+        def test_closes_them():
+            ours = [int(fd) for fd in os.listdir("/proc/self/fd") if is_in_proc(fd)]
+            assert len(ours) == 2
+            for fd in ours:
+                os.close(fd)
+            KEPT.extend(open(os.devnull) for _ in ours)
+
+        def is_in_proc(fd):
+            return os.path.realpath(f"/proc/self/fd/{fd}").endswith(("/fd", "/children"))
+
+        def test_native_file():
+            KEPT.append(io.FileIO(__file__))
+
+        def test_native_child():
+            if ctypes.PyDLL(None).fork() == 0:
+                os._exit(0)
+    """)
+    found = [verdict for verdict in suite.guarded().verdicts if verdict[0] != "test_closes_them"]
+    assert found == [("test_native_child", "fail", "process"), ("test_native_file", "fail", "fd")]
+
+
 def test_native_open_hidden_by_a_close_is_not_blamed_on_a_later_test(suite):
     suite.write("""
         import io, os
