@@ -13,7 +13,7 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import workloads
-from runner import CHECKERS, OURS, project, run
+from runner import BARE, CHECKERS, OURS, project, run
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from harness import SCENARIOS, expectations
@@ -21,21 +21,25 @@ from harness import SCENARIOS, expectations
 SCORED = ("fd", "process", "thread", "shm", "fixtures", "dataloader", "state", "checkpoint", "teardown")
 
 
-def spread(values):
+def spread(values, digits=2):
     low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def ratio(source, args, pairs, measure=run):
-    """The median of interleaved pairs, with the quartiles. Which of a pair goes first alternates."""
+def interleaved(folder, variants, rounds, measure):
+    """Measure bare pytest and each variant once a round, taking turns to go first."""
+    order, results = [BARE, *variants], []
+    for _ in range(rounds):
+        results.append({args: measure(folder, *args) for args in order})
+        order.append(order.pop(0))
+    return results
+
+
+def ratios(source, variants, rounds, measure=run):
     with project(source) as folder:
-        run(folder, *args)  # fills the bytecode caches
-        ratios = []
-        for pair in range(pairs):
-            order = [args, ()] if pair % 2 else [(), args]
-            seconds = {each: measure(folder, *each) for each in order}
-            ratios.append(seconds[args] / seconds[()])
-    return spread(ratios)
+        run(folder, *OURS)  # fills the bytecode caches
+        results = interleaved(folder, variants, rounds, measure)
+    return [spread([result[args] / result[BARE] for result in results]) for args in variants]
 
 
 def probed(folder, *args):
@@ -47,14 +51,15 @@ def probed(folder, *args):
 
 def speed(options):
     for title, source in [
-        ("2,000 empty tests", workloads.empty()),
-        ("The same with 1,000 descriptors open", workloads.with_descriptors()),
+        ("2,000 empty test functions", workloads.empty_functions()),
+        ("2,000 empty cases of one function", workloads.empty()),
+        ("Those cases with 1,000 descriptors open", workloads.with_descriptors()),
         ("Tests heavy in `copy.deepcopy`", workloads.deepcopy()),
         ("Tests heavy in small tensors", workloads.tensors()),
         ("Tests that only `open` files", workloads.opens()),
         ("One test that imports torch", workloads.imports_torch()),
     ]:
-        yield title, ratio(source, OURS, options.pairs)
+        yield title, *ratios(source, [OURS], options.pairs)
 
 
 def off(options):
@@ -65,14 +70,26 @@ def off(options):
         for _ in range(options.pairs):
             seconds = run(folder, "-poff_share", "-ptorchguard")
             shares.append(seconds / (seconds - float(Path(file.name).read_text())))
-    yield "Installed and off", f"{statistics.median(shares):.3f} ({min(shares):.3f} to {max(shares):.3f})"
+    yield "Installed and off", spread(shares, 3)
 
 
 def real(options):
-    if options.suite:
-        result = probed(options.suite, *OURS, "--probe-own-time", *shlex.split(options.suite_args))
-        share = result["seconds"] / (result["seconds"] - result["own"])
-        yield f"{len(result['ends'])} tests in {options.suite.name}", f"{share:.3f}"
+    if not options.suite:
+        return
+    guarded = (*OURS, "--probe-own-time")
+
+    def measure(folder, *args):
+        return probed(folder, *args, *shlex.split(options.suite_args))
+
+    measure(options.suite, "--collect-only")  # fills the bytecode caches
+    pairs = interleaved(options.suite, [guarded], options.pairs, measure)
+    bare, ours = ([pair[args] for pair in pairs] for args in (BARE, guarded))
+    seconds = statistics.median(each["seconds"] for each in bare)
+    yield (
+        f"{len(bare[0]['ends'])} tests in {options.suite.name}, {seconds:.0f} s",
+        spread([our["seconds"] / plain["seconds"] for our, plain in zip(ours, bare, strict=True)], 3),
+        spread([our["seconds"] / (our["seconds"] - our["own"]) for our in ours], 3),
+    )
 
 
 def per_test(ends):
@@ -82,12 +99,15 @@ def per_test(ends):
 def scale(options):
     for count in 2_000, 20_000:
         with project(workloads.empty(count)) as folder:
-            bare, ours = probed(folder), probed(folder, *OURS)
-        times = f"{per_test(ours['ends']):.2f} ms a test (bare: {per_test(bare['ends']):.2f})"
-        yield f"{count:,} empty tests", f"{times}, {ours['peak_mb'] - bare['peak_mb']:.0f} MB more than bare"
+            pairs = interleaved(folder, [OURS], 5, probed)
+        bare, ours = (statistics.median(per_test(pair[args]["ends"]) for pair in pairs) for args in (BARE, OURS))
+        memory = statistics.median(pair[OURS]["peak_mb"] - pair[BARE]["peak_mb"] for pair in pairs)
+        yield f"{count:,} empty tests", f"{ours:.2f} ms a test (bare: {bare:.2f}), {memory:.0f} MB more than bare"
     with project(workloads.leaking()) as folder:
-        ends = probed(folder, *OURS)["ends"]
-    yield "500 leaking tests", f"{per_test(ends[:100]):.0f} ms each at first, {per_test(ends[-100:]):.0f} ms at last"
+        runs = [probed(folder, *OURS)["ends"] for _ in range(5)]
+    first = statistics.median(per_test(ends[1:101]) for ends in runs)
+    last = statistics.median(per_test(ends[-100:]) for ends in runs)
+    yield "500 leaking tests", f"{first:.1f} ms each in the first 100, {last:.1f} ms in the last"
     with project(workloads.big_heap()) as folder:
         yield "A leak among a million objects", f"{probed(folder, *OURS, '--probe-own-time')['own']:.1f} s"
 
@@ -106,9 +126,14 @@ def others(options):
     def in_tests(folder, *args):
         return per_test(probed(folder, *args)["ends"])
 
-    for name, args in CHECKERS.items():
-        sources = workloads.empty(options.tests), workloads.with_descriptors(options.tests)
-        yield name, *(ratio(source, args, options.pairs, in_tests) for source in sources)
+    for title, workload in [
+        ("Empty", workloads.empty),
+        ("Empty, with 1,000 descriptors", workloads.with_descriptors),
+        ("`copy.deepcopy`", workloads.deepcopy),
+        ("Small tensors", workloads.tensors),
+        ("`open`", workloads.opens),
+    ]:
+        yield title, *ratios(workload(options.tests), CHECKERS.values(), options.pairs, in_tests)
 
 
 def scores(options):
@@ -139,9 +164,9 @@ def scores(options):
 TABLES = {
     "speed": (speed, "Work", "Guarded ÷ bare"),
     "off": (off, "Work", "Whole time ÷ time outside the plugin"),
-    "real": (real, "Work", "Whole time ÷ time outside the plugin"),
+    "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin"),
     "scale": (scale, "Work", "Cost"),
-    "others": (others, "Checker", "Empty tests", "With 1,000 descriptors"),
+    "others": (others, "Tests", *CHECKERS),
     "scores": (scores, "Checker", "Leaking tests failed", "Clean tests failed"),
 }
 

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+BARE = ("-pbare",)
 OURS = ("-ptorchguard", "--torchguard")
 CHECKERS = {
     "torchguard": OURS,

@@ -11,21 +11,25 @@ def empty(count=2000):
     return suite(count)
 
 
+def empty_functions(count=2000):
+    return "".join(f"def test_{number}():\n    pass\n" for number in range(count))
+
+
 def with_descriptors(count=2000):
     return suite(count, prelude=HOLD_DESCRIPTORS)
 
 
-def deepcopy():
+def deepcopy(count=1000):
     prelude = "import copy\nTREE = {str(n): [list(range(9)), {'a': (n, [])}] for n in range(200)}"
-    return suite(1000, "copy.deepcopy(TREE)", prelude)
+    return suite(count, "copy.deepcopy(TREE)", prelude)
 
 
-def tensors():
-    return suite(500, "for _ in range(200): torch.ones(4).add(1).sum()", "import torch")
+def tensors(count=500):
+    return suite(count, "for _ in range(200): torch.ones(4).add(1).sum()", "import torch")
 
 
-def opens():
-    return suite(1000, "for _ in range(200): open(__file__).close()")
+def opens(count=1000):
+    return suite(count, "for _ in range(200): open(__file__).close()")
 
 
 def imports_torch():
