@@ -10,6 +10,9 @@ import psutil
 from pytest_torchguard.system.backend import ProcessInfo
 from pytest_torchguard.system.real import real
 
+# psutil's start time is the boot time, cut to a second, plus whole clock ticks.
+_ROUNDING = 1.1
+
 
 class Portable:
     blind_spots = "pipes made by native code, prefetched batch files"
@@ -67,7 +70,7 @@ class Portable:
 
     def now(self) -> tuple[float, float]:
         now = real.time()
-        return now - 1, now + 1  # psutil's start times can be a second off: boot time is rounded
+        return now - _ROUNDING, now + _ROUNDING
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         return []

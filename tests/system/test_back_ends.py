@@ -1,0 +1,23 @@
+import contextlib
+import subprocess
+
+import psutil
+import pytest
+
+from pytest_torchguard.system.linux import Linux
+from pytest_torchguard.system.portable import Portable
+from pytest_torchguard.system.real import real
+
+
+@pytest.mark.parametrize("back_end", [Linux, Portable])
+def test_start_time_lies_between_the_clock_before_and_after(back_end):
+    with contextlib.closing(back_end()) as system:
+        earliest = system.now()[0]
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+            assert earliest <= system.process(child.pid).started <= system.now()[1]
+
+
+def test_psutil_start_time_may_be_rounded_down_by_over_a_second(monkeypatch):
+    started = psutil.Process().create_time()
+    monkeypatch.setattr(real, "time", lambda: started + 0.999 + 0.01)
+    assert Portable().now()[0] <= started
