@@ -30,10 +30,11 @@ _SECONDS_TO_END_A_HANG = 15
 
 
 @contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
+def _as_usage_error(config: pytest.Config) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
+        getattr(config, "workeroutput", {})["torchguard_bad_input"] = str(error)
         raise pytest.UsageError(str(error)) from None
 
 
@@ -43,7 +44,7 @@ class Activation:
         self._folder = folder
         self._order = folder.last("order") if folder else None
         self._is_worker = hasattr(config, "workerinput")
-        with _as_usage_error():
+        with _as_usage_error(config):
             settings = read_settings(config, config.option)
             self.settings = settings_for_replay(settings) if self._order else settings
             self._policy = Policy(self.settings)
@@ -77,7 +78,7 @@ class Activation:
                 self._clues = Clues(self.guard.ledger) if self._folder else None
 
     def read_marks(self, items: list[pytest.Item]) -> None:
-        with _as_usage_error():
+        with _as_usage_error(self._config):
             guarded = {item: guarding for item in items if (guarding := guarding_of(item, self.settings))}
         if guarded and watching.runs_tests(self._config.option):
             self.start_guard()

@@ -10,7 +10,7 @@ import pytest
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding, Owner, Plain, to_plain
 from pytest_torchguard.plugin.fixtures import WiderFixtures
-from pytest_torchguard.plugin.internals import ReportGate, let_capture_bypass
+from pytest_torchguard.plugin.internals import ReportGate, let_capture_bypass, watch_error_catchers
 from pytest_torchguard.plugin.judge import Judge
 from pytest_torchguard.plugin.marks import guarding_of, names_leak_guard
 from pytest_torchguard.plugin.reports import Verdicts, add_explanation
@@ -58,6 +58,7 @@ class Guard:
         config.add_cleanup(self._scene.cleanups.close)
         self.ledger = Ledger(self._scene)
         let_capture_bypass(self._scene.patches)
+        watch_error_catchers(self._scene.patches, self._scene.error_hook_replaced)
         self.judge = Judge(self.ledger, policy)
         self._fixtures = WiderFixtures(self.judge, self._before_wider_teardown)
         self._gate = ReportGate(config)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -65,6 +66,16 @@ def let_capture_bypass(patches: Patches) -> None:
         view = ModuleType("os")
         vars(view).update(dup2=unpatched(os.dup2), __getattr__=functools.partial(getattr, os))
         patches.set(capture, "os", view)
+
+
+def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> None:
+    """Before 8.4, pytest sets its own hooks for ignored errors anew in each phase of a test."""
+    for module, name, hook in (
+        ("_pytest.unraisableexception", "catch_unraisable_exception", "unraisablehook"),
+        ("_pytest.threadexception", "catch_threading_exception", "excepthook"),
+    ):
+        catcher = getattr(sys.modules.get(module), name, None)
+        patches.after("teardown", catcher, "__enter__", lambda *args, hook=hook: replaced(hook))
 
 
 def last_failed_file(config: pytest.Config) -> Path | None:

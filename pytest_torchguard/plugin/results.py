@@ -77,7 +77,10 @@ class Results:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._take_closing(getattr(node, "workeroutput", {}).get("torchguard", {}))
+        output = getattr(node, "workeroutput", {})
+        if "torchguard_bad_input" in output and "usage_error" not in output:  # older xdist does not pass it on
+            raise pytest.UsageError(output["torchguard_bad_input"])
+        self._take_closing(output.get("torchguard", {}))
 
     @property
     def any_guarded_ran(self) -> bool:

@@ -33,6 +33,8 @@ class Scene:
         self.births = Births(self.places)
         #: Whether an error that becomes a finding is kept from pytest's own reporting.
         self.intercept_errors = True
+        #: To be told the name of a hook for ignored errors, once the runner has replaced it for a while.
+        self.error_hook_replaced: Callable[[str], None] = lambda name: None
 
         # Trackers do not know each other. They meet here.
         #: Told of each process that starts.

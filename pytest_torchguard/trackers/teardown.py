@@ -16,6 +16,7 @@ from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.scene import Scene
 
 _PACKAGES = ("torch", "torchdata", "multiprocessing")
+_HOOKS = {"unraisablehook": (sys, "a finalizer"), "excepthook": (threading, "a thread")}
 
 
 class IgnoredErrors:
@@ -24,8 +25,14 @@ class IgnoredErrors:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._events: list[Suspect] = []
-        scene.patches.set(sys, "unraisablehook", self._hook(sys.unraisablehook, "a finalizer"))
-        scene.patches.set(threading, "excepthook", self._hook(threading.excepthook, "a thread"))
+        for name, (module, where) in _HOOKS.items():
+            scene.patches.set(module, name, self._hook(getattr(module, name), where))
+        scene.error_hook_replaced = self._hook_again
+
+    def _hook_again(self, name: str) -> None:
+        """Whoever replaced ours will put it back, so this needs no undoing."""
+        module, where = _HOOKS[name]
+        setattr(module, name, self._hook(getattr(module, name), where))
 
     def _hook(self, previous: Call, where: str) -> Call:
         def hook(args: Any) -> None:

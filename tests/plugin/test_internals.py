@@ -57,6 +57,17 @@ def test_capture_bypasses_our_dup2(suite):
     assert suite.guarded().status == 0
 
 
+def test_our_error_hooks_are_in_front_during_a_test(suite):
+    suite.write("""
+        import sys, threading
+
+        def test_it():
+            for hook in sys.unraisablehook, threading.excepthook:
+                assert hook.__module__ == "pytest_torchguard.trackers.teardown"
+    """)
+    assert suite.guarded().status == 0
+
+
 def test_last_failed_file(suite):
     suite.write("def test_fails(): assert False").plain()
     assert "test_fails" in internals.last_failed_file(suite.pytester.parseconfigure()).read_text()
