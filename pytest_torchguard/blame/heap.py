@@ -103,10 +103,10 @@ class Walk:
                     queue.append(child)
 
 
-def reached(roots: Iterable[object], wanted: Collection[Hashable]) -> set[Hashable]:
+def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = 500_000) -> set[Hashable]:
     """Which of these handles the roots hold. Bounded by count, so that a busy machine changes no verdict."""
     found: set[Hashable] = set()
-    for handle, _ in Walk(wanted, class_data=False).matches(roots, limit=500_000) if wanted else ():
+    for handle, _ in Walk(wanted, class_data=False).matches(roots, limit) if wanted else ():
         found.add(handle)
         if len(found) == len(wanted):
             break

@@ -16,6 +16,8 @@ from pytest_torchguard.trackers.base import Rank
 from pytest_torchguard.trackers.handles import attributes
 
 _SECONDS = 1.0
+# A longer search would cost more than the collection that it may save.
+_QUICK_SEARCH = 10_000
 # Handles that are reason enough to spare a test, but too vague to print as a fact.
 _VAGUE = ("number", "name", "device", "autograd graph")
 
@@ -34,11 +36,11 @@ def _sure_handles(bundle: Bundle) -> set[Hashable]:
 
 
 def in_users_globals(bundles: list[Bundle], places: Places) -> bool:
-    """Whether all of each bundle can be reached from a global of the user's."""
+    """Whether a quick search finds all of each bundle in the user's globals."""
     handles = [_sure_handles(bundle) for bundle in bundles]
     wanted: set[Hashable] = set().union(*handles)
     roots = (root for _, root in next(_root_groups(bundles[0], places)))
-    return all(handles) and reached(roots, wanted) == wanted
+    return all(handles) and reached(roots, wanted, _QUICK_SEARCH) == wanted
 
 
 def find_holder(bundle: Bundle, places: Places) -> Holder | None:
