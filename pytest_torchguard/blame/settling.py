@@ -159,11 +159,9 @@ class Settlement:
         return any(outsider if each.waits_for_close else self._may_end(each, any_thread) for each in self._bundles)
 
     def _may_end(self, each: Bundle, threads_at_work: bool) -> bool:
-        try:
+        with self._scene.faults.contained(each.lead.kind):
             return any(part.may_end(threads_at_work) for part in each.parts)
-        except Exception as error:
-            self._scene.faults.record(each.lead.kind, error)
-            return False
+        return False
 
     def _wait(self, deadline: float) -> bool:
         """Wait while something may still go by itself. Says whether anything did."""
