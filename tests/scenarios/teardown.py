@@ -58,7 +58,9 @@ def batches():
 
 
 def test_stops_a_shared_worker(batches):
-    batches._workers[0].terminate()  # expect fail teardown
+    # A worker that dies with this lock makes torch's own shutdown hang.
+    with batches._workers_done_event._cond:
+        batches._workers[0].terminate()  # expect fail teardown
 
 
 def test_after_the_death(batches):
@@ -68,4 +70,5 @@ def test_after_the_death(batches):
 def test_stops_the_worker_of_its_own_loader():
     batches = iter(DataLoader(range(99), num_workers=1))
     next(batches)
-    batches._workers[0].terminate()
+    with batches._workers_done_event._cond:
+        batches._workers[0].terminate()
