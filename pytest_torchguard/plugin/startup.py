@@ -37,7 +37,7 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         return None
     if unwatched := watching.why_unwatchable(config, settings):
         return Start(unwatched=unwatched)
-    from pytest_torchguard.shutdown.watcher import watch_this_run
+    from pytest_torchguard.shutdown.launch import watch_this_run
 
     try:
         return Start(watch_this_run())

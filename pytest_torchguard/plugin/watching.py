@@ -86,7 +86,7 @@ def brief_for(config: pytest.Config, settings: Settings) -> Brief:
 
 def watch_workers(specs: Sequence[Any], folder: Folder) -> str:
     """Returns why some are not watched, if any."""
-    from pytest_torchguard.shutdown.watcher import worker_command
+    from pytest_torchguard.shutdown.launch import worker_command
 
     local = [spec for spec in specs if spec.popen and not spec.via]
     for spec in local:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pytest_torchguard.model import SESSION, Finding, Owner, Resource, counted
 from pytest_torchguard.policy.baseline import owner_key
 from pytest_torchguard.policy.verdict import Policy
-from pytest_torchguard.shutdown.records import Farewell, Order, Outcome
+from pytest_torchguard.shutdown.outcome import Outcome
+from pytest_torchguard.shutdown.records import Farewell, Order
 from pytest_torchguard.shutdown.replay import OutOfTime, Replayer
 from pytest_torchguard.shutdown.search import Search
 from pytest_torchguard.shutdown.signatures import HANG, SLOW, Symptom, symptoms

@@ -48,31 +48,6 @@ class Farewell:
     reported: set[int | str] = field(default_factory=set)
 
 
-class IgnoredError(NamedTuple):
-    at_exit_callback: bool
-    type: str
-    message: str
-    callback_id: int
-    #: The traceback, outermost first: file, line, function and the id of its `self`.
-    frames: tuple[tuple[str, int, str, int], ...]
-
-
-@dataclass
-class Outcome:
-    """How a process ended, as its watcher saw it."""
-
-    #: Negative for a signal.
-    status: int
-    farewell: Farewell | None = None
-    seconds: float = 0
-    hung: bool = False
-    #: Whether someone signalled it during its exit, which then says nothing about the tests.
-    disturbed: bool = False
-    stderr: str = ""
-    stacks: str = ""
-    errors: list[IgnoredError] = field(default_factory=list)
-
-
 class Brief(NamedTuple):
     """What the watcher needs in order to replay tests and to amend the reports."""
 

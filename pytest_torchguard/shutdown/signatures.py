@@ -7,10 +7,11 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_torchguard.shutdown.records import Clue, Farewell, IgnoredError, Outcome
+from pytest_torchguard.shutdown.outcome import IgnoredError, Outcome
+from pytest_torchguard.shutdown.records import Clue, Farewell
 from pytest_torchguard.system.places import Places
 
-SLOW_SECONDS = 10
+_SLOW_SECONDS = 10
 _LINES_SHOWN = 6
 
 
@@ -87,7 +88,7 @@ def symptoms(outcome: Outcome, places: Places) -> list[Symptom]:
     if farewell is None or outcome.disturbed:
         return []
     found = [*_ending(outcome, farewell), *_ignored_errors(outcome, farewell, places)]
-    if not found and outcome.seconds > SLOW_SECONDS:
+    if not found and outcome.seconds > _SLOW_SECONDS:
         found.append(Symptom(SLOW, f"interpreter exit took {outcome.seconds:.0f} s", (SLOW.name,)))
     return list({(symptom.key, symptom.clue): symptom for symptom in found}.values())
 

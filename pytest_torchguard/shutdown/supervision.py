@@ -4,90 +4,34 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import ctypes
 import os
+import resource
 import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
+from pytest_torchguard.shutdown.forking import AWAITED, fork
 from pytest_torchguard.shutdown.leaving import dump_signal
-from pytest_torchguard.shutdown.records import FOLDER_VARIABLE, Folder, IgnoredError, Outcome
+from pytest_torchguard.shutdown.outcome import IgnoredError, Outcome
+from pytest_torchguard.shutdown.records import FOLDER_VARIABLE, Folder
+from pytest_torchguard.shutdown.witness import Witness
 from pytest_torchguard.trackers.singletons import is_singleton
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_PASSED_ON = {
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGABRT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
-_AWAITED = {*_PASSED_ON, signal.SIGCHLD}
 _TICK = 0.05
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
-
-
-class _Witness:
-    """An idle member of the process group, which can tell whether a signal went to the whole group.
-
-    Ctrl-C does, and passing it on would deliver it twice. `kill PID` does not.
-    """
-
-    def __init__(self) -> None:
-        (questions, self._ask), (self._answer, answers) = os.pipe(), os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                for fd in self._ask, self._answer:
-                    os.close(fd)
-                while question := os.read(questions, 1):
-                    os.write(answers, b"y" if signal.sigtimedwait(question, _TICK) else b"n")
-            finally:
-                os._exit(0)
-        for fd in questions, answers:
-            os.close(fd)
-
-    def also_got(self, number: int) -> bool:
-        with contextlib.suppress(OSError):
-            os.write(self._ask, bytes([number]))
-            return os.read(self._answer, 1) == b"y"
-        return False
-
-    def dismiss(self) -> None:
-        for fd in self._ask, self._answer:
-            os.close(fd)
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
-
-
 class Supervisor:
-    def __init__(self) -> None:
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    def __init__(self, mask: list[int]) -> None:
+        """`mask` is what `become_parent` returned."""
+        self._mask = mask
         #: The last signal that asked us to stop.
         self.signalled: int | None = None
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-    def fork(self) -> int:
-        """Like os.fork, but the child can't outlive us."""
-        parent = os.getpid()
-        if pid := os.fork():
-            return pid
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-        return 0
 
     def spawn(
         self, command: Sequence[str], folder: Folder, env: Mapping[str, str] = {}, *, silent: bool = False
     ) -> int:
-        if pid := self.fork():
+        if pid := fork(self._mask):
             return pid
         try:
             for stream in (0, 1, 2) if silent else ():
@@ -97,18 +41,17 @@ class Supervisor:
             os._exit(127)
 
     def wait(
-        self, pid: int, folder: Folder, *, in_front: bool = False, relay: bool = True, limit: float = 1e9
+        self, pid: int, folder: Folder, *, witness: Witness | None = None, relay: bool = True, limit: float = 1e9
     ) -> Outcome:
         """Wait for a child's end, ending it if its exit hangs or it runs past `limit` seconds.
 
-        `in_front`: the user takes us for the child, so signals sent to us alone are passed on.
+        With a `witness`, the user takes us for the child, so signals sent to us alone are passed on.
         """
-        witness = _Witness() if in_front else None
         outcome, deadline = Outcome(0), time.monotonic() + limit
         began: float | None = None
         relayed = 0
         while (status := self._reap(pid)) is None:
-            received = signal.sigtimedwait(_AWAITED, _TICK)
+            received = signal.sigtimedwait(AWAITED, _TICK)
             if received and received.si_signo != signal.SIGCHLD:
                 self.signalled = received.si_signo
                 outcome.disturbed = outcome.disturbed or os.path.exists(folder.file("farewell"))
@@ -132,8 +75,6 @@ class Supervisor:
                 stop_trees([pid], reap=False)
         if relay:
             self._relay(folder, relayed)
-        if witness:
-            witness.dismiss()
         outcome.status, outcome.farewell = status, outcome.farewell or folder.last("farewell")
         outcome.stderr, outcome.stacks = folder.text("stderr"), folder.text("stacks")
         outcome.errors = [IgnoredError(*ast.literal_eval(line)) for line in folder.text("errors").splitlines()]
@@ -187,8 +128,6 @@ def stop_trees(pids: Iterable[int], *, reap: bool) -> None:
 def end_as(status: int) -> NoReturn:
     """End this process as the child ended, skipping the exit handlers that we inherited."""
     if status < 0:
-        import resource  # here, or the tests' process would have to poll its limits
-
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core worth having is the child's
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)

@@ -16,7 +16,8 @@ from pytest_torchguard.report.junit import amend_junit
 from pytest_torchguard.report.message import message, printable
 from pytest_torchguard.report.summary import fault_lines, stale_lines
 from pytest_torchguard.shutdown.naming import Naming
-from pytest_torchguard.shutdown.records import Brief, Folder, Outcome
+from pytest_torchguard.shutdown.outcome import Outcome
+from pytest_torchguard.shutdown.records import Brief, Folder
 from pytest_torchguard.shutdown.replay import Replayer
 from pytest_torchguard.shutdown.supervision import Supervisor
 from pytest_torchguard.system.faults import Faults

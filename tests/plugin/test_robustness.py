@@ -150,6 +150,7 @@ FULL_DISK = """
     def fsync(fd):
         raise OSError(errno.ENOSPC, "No space left on device")
     os.fsync = fsync
+    os.execv = lambda *args: fsync(0)  # so the watcher stays in this interpreter, with this disk
 """
 
 

@@ -80,8 +80,7 @@ def test_what_a_handler_prints_is_no_bad_exit_and_is_still_shown(suite, mode):
 
 
 def test_slow_exit_warns(suite):
-    suite.write("from pytest_torchguard.shutdown import signatures; signatures.SLOW_SECONDS = 0.2", "impatient.py")
-    result = suite.write(around("import atexit, time; atexit.register(time.sleep, 1)")).guarded("-pimpatient")
+    result = suite.write(around("import atexit, time; atexit.register(time.sleep, 12)")).guarded()
     assert (result.status, result.verdicts, result.replays) == (0, [("session", "warn", "exit")], 0)
 
 

@@ -58,6 +58,25 @@ def test_new_interpreter_when_a_plugin_has_started_threads(suite):
     assert result.verdicts == [("test_it", "fail", "exit")]
 
 
+def test_watcher_runs_none_of_the_projects_code(suite):
+    for module in "pickle", "html":
+        suite.write("raise SystemExit('shadowed')", f"shadows/{module}.py")
+    suite.write("import sys, pickle, html; sys.path.insert(0, 'shadows')", "shadowing.py")
+    suite.write("import os; os.write(1, b'customized\\n')", "custom/sitecustomize.py")
+    suite.setenv("PYTHONPATH", str(suite.path / "custom"))
+    result = suite.write(WATCHED + "def test_it(): pass").guarded("-pshadowing")
+    assert "exit was clean" in result.output
+    assert result.output.count("customized") == 1
+
+
+def test_run_goes_on_unwatched_with_its_signals_if_the_fork_fails(suite):
+    suite.write("import os\ndef fork(): raise BlockingIOError('no room')\nos.fork = fork", "crowded.py")
+    suite.write("import signal\ndef test_it(): assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])")
+    result = suite.guarded("-pcrowded")
+    assert result.status == 0
+    assert "the watcher could not start: no room" in result.output
+
+
 class Terminal:
     def __init__(self, fd):
         self.fd = fd
