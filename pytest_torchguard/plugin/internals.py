@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import pytest
@@ -60,12 +58,20 @@ def captured_log_records(item: pytest.Item) -> list[list[Any]]:
     return []
 
 
+class _OsWithPlainDup2:
+    """A live view of `os`. Its slot comes before the shared dict, and no lookup takes the slow way of `__getattr__`."""
+
+    __slots__ = ("__dict__", "dup2")
+
+    def __init__(self) -> None:
+        self.__dict__ = vars(os)
+        self.dup2 = unpatched(os.dup2)
+
+
 def let_capture_bypass(patches: Patches) -> None:
     """Capturing calls `os.dup2` a dozen times a test, on the standard streams. Spare it our wrapper."""
     if capture := sys.modules.get("_pytest.capture"):
-        view = ModuleType("os")
-        vars(view).update(dup2=unpatched(os.dup2), __getattr__=functools.partial(getattr, os))
-        patches.set(capture, "os", view)
+        patches.set(capture, "os", _OsWithPlainDup2())
 
 
 def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> None:

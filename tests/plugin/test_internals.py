@@ -51,6 +51,7 @@ def test_capture_bypasses_our_dup2(suite):
 
         def test_it(capfd):
             assert _pytest.capture.os.dup2 is os.dup2.original
+            assert vars(_pytest.capture.os) is vars(os)
             os.write(1, b"still captured")
             assert capfd.readouterr().out == "still captured"
     """)
