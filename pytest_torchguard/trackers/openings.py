@@ -59,7 +59,8 @@ class Openings:
     def _wrap_open(self, original: Call) -> Call:
         # The one frequent call that is patched, so it takes no stack and no fstat if it can help it.
         scene, files, patches = self._scene, self.plain_files, self._scene.patches
-        user_files, caller, ref, get_ident = scene.births.user_files, sys._getframe, weakref.ref, real.get_ident
+        user_files = scene.births.stacks.user_files
+        caller, ref, get_ident = sys._getframe, weakref.ref, real.get_ident
         may_warn = sys.flags.warn_default_encoding
 
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:

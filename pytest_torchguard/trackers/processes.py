@@ -102,23 +102,21 @@ class Processes:
         self._scene.patches.after("process", util, "spawnv_passfds", lambda pid, *args: self._record(pid))
 
     def _wrap_fork(self, fork: Call) -> Call:
-        # Loaders fork often, and the clock is far cheaper than asking for the child's start time.
-        system, notify = self._scene.system, self._scene.patches.notify
+        notify = self._scene.patches.notify
 
         def wrapper() -> Any:
-            earliest = system.now()[0]
+            # Read first: right after a fork, both processes are busy copying pages.
+            birth = notify("process", self._starting)
             result = forward(fork)  # Python 3.12 warns here if there are threads
-            notify("process", self._record_since, result if isinstance(result, int) else result[0], earliest)
+            if birth:
+                notify("process", self._started_as, result if isinstance(result, int) else result[0], birth)
             return result
 
         return wrapper
 
     def _wrap_system(self, system: Call) -> Call:
-        def starting() -> None:
-            self._starts.append((self._scene.system.now()[0], self._scene.birth()))
-
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self._scene.patches.notify("process", starting)
+            self._scene.patches.notify("process", self._starting)
             return system(*args, **kwargs)
 
         return wrapper
@@ -129,12 +127,19 @@ class Processes:
 
     def _record(self, pid: int) -> None:
         if info := self._scene.system.process(pid):
-            self._record_since(pid, info.started)
+            birth = self._scene.birth()
+            self._starts.append((info.started, birth))
+            self._started_as(pid, birth)
 
-    def _record_since(self, pid: int, earliest: float) -> None:
-        scene, birth = self._scene, self._scene.birth()
+    def _starting(self) -> Birth:
+        # Loaders fork often, and the clock is far cheaper than asking for the child's start time.
+        birth = self._scene.birth()
+        self._starts.append((self._scene.system.now()[0], birth))
+        return birth
+
+    def _started_as(self, pid: int, birth: Birth) -> None:
+        scene = self._scene
         self._started[pid] = LiveProcess(scene, pid, scene.system.now()[1], birth)
-        self._starts.append((earliest, birth))
         if real.get_ident() != scene.runner:
             self._elsewhere.add(pid)
         for listener in scene.process_listeners:
@@ -149,7 +154,7 @@ class Processes:
 
     def poll(self) -> Iterable[Suspect]:
         children = self._scene.system.children()
-        if not (children or self._starts or self._children):
+        if not (children or self._starts or self._children or self._started):
             return ()
         started, self._started = self._started, {}
         unrecorded = set(children).difference(self._children, started, self._elsewhere)

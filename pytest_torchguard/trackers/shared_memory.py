@@ -25,6 +25,11 @@ class Shared(Suspect):
     kind = "shm"
     rank = Rank.MEMORY
 
+    def may_end(self, threads_at_work: bool) -> bool:
+        return threads_at_work
+
+
+class SharedObject(Shared):
     def __init__(self, birth: Birth, facts: Facts, alive: Callable[[], bool], *handles: Hashable) -> None:
         self._facts = facts
         self._alive = alive
@@ -37,11 +42,28 @@ class Shared(Suspect):
     def describe(self) -> Facts:
         return self._facts
 
-    def may_end(self, threads_at_work: bool) -> bool:
-        return threads_at_work
-
     def handles(self) -> Iterable[Hashable]:
         return self._handles
+
+
+class SharedTensor(Shared):
+    """One is made for each batch from a worker, so it holds little until it is asked."""
+
+    def __init__(self, birth: Birth, storage: Any) -> None:
+        self._ref = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage)
+        self._size: int = storage.nbytes()
+        self._address: int = storage._cdata
+        self.birth = birth
+        birth.whole = None  # a tensor outlives the queue or loader that it came through
+
+    def alive(self) -> bool:
+        return not self._ref.expired()
+
+    def describe(self) -> Facts:
+        return Facts("tensor", "shared_tensor", "shared tensor", "still alive", size=self._size)
+
+    def handles(self) -> Iterable[Hashable]:
+        return [("storage", self._address)]
 
 
 class SharedMemory:
@@ -58,8 +80,8 @@ class SharedMemory:
         scene.imports.when_loaded("shm", "multiprocessing.synchronize", self._patch_semaphores)
         scene.imports.when_loaded("shm", "torch", self._patch_torch)
 
-    def _add(self, birth: Birth, facts: Facts, alive: Callable[[], bool], *handles: Hashable) -> None:
-        self._made.append(Shared(birth, facts, alive, *handles))
+    def _add(self, shared: Shared) -> None:
+        self._made.append(shared)
         if len(self._made) >= self._prune_at:  # an epoch can receive millions of batches
             count = len(self._made)
             self._made[:count] = [made for made in self._made[:count] if made.alive()]
@@ -95,14 +117,10 @@ class SharedMemory:
         for strategy in "fd", "filename":
             patches.wrap(storage_type, f"_share_{strategy}_cpu_", wrap_share)
             for name in f"_new_shared_{strategy}_cpu", f"_new_using_{strategy}_cpu":
-                patches.after("shm", storage_type, name, lambda storage, *args: self._record_storage(storage))
+                patches.after("shm", storage_type, name, self._record_storage)
 
-    def _record_storage(self, storage: Any) -> None:
-        ref = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef(storage)
-        birth = self._scene.birth()
-        birth.whole = None  # a tensor outlives the queue or loader that it came through
-        facts = Facts("tensor", "shared_tensor", "shared tensor", "still alive", size=storage.nbytes())
-        self._add(birth, facts, lambda: not ref.expired(), ("storage", storage._cdata))
+    def _record_storage(self, storage: Any, *args: object) -> None:
+        self._add(SharedTensor(self._scene.birth(), storage))
 
     def _patch_segments(self, posixshmem: Any) -> None:
         shm_open = unpatched(posixshmem.shm_open)
@@ -118,7 +136,8 @@ class SharedMemory:
             if flags & os.O_CREAT:
                 name = path.lstrip("/")
                 facts = Facts(name, "shared_memory", "shared memory segment", "not unlinked", name)
-                self._add(self._scene.birth(), facts, lambda: linked(path), ("name", name), ("name", path))
+                handles = ("name", name), ("name", path)
+                self._add(SharedObject(self._scene.birth(), facts, lambda: linked(path), *handles))
 
         self._scene.patches.after("shm", posixshmem, "shm_open", opened)
 
@@ -128,7 +147,7 @@ class SharedMemory:
             if name := lock._semlock.name:
                 ref, name = weakref.ref(lock), name.lstrip("/")
                 facts = Facts(name, "semaphore", "named semaphore", "still alive", name)
-                self._add(self._scene.birth(), facts, lambda: ref() is not None, id(lock))
+                self._add(SharedObject(self._scene.birth(), facts, lambda: ref() is not None, id(lock)))
 
         self._scene.patches.after("shm", synchronize.SemLock, "__init__", made)
 
@@ -161,7 +180,7 @@ class SharedMemory:
             if not private and kwargs.get("access") != mmap.ACCESS_COPY:
                 ref = weakref.ref(mapping)
                 facts = Facts("anonymous", "mapping", "shared mapping", "still open", size=len(mapping))
-                self._add(scene.birth(), facts, lambda: not getattr(ref(), "closed", True), id(mapping))
+                self._add(SharedObject(scene.birth(), facts, lambda: not getattr(ref(), "closed", True), id(mapping)))
 
         Mmap.__name__ = Mmap.__qualname__ = Mmap.__module__ = "mmap"
         scene.patches.set(mmap, "mmap", Mmap)
