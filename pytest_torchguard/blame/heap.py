@@ -85,22 +85,23 @@ class Walk:
         wanted, parents, plans = self._wanted, self.parents, self._plans
         atoms_matter = any(isinstance(handle, tuple) and handle[0] in ("number", "name") for handle in wanted)
         skipped = () if atoms_matter else _ATOMS
-        queue = collections.deque(root for root in roots if id(root) not in parents)
-        parents.update((id(root), None) for root in queue)
-        deadline = real.monotonic() + seconds
-        for step in range(limit):
-            if not queue or (step % 1024 == 0 and real.monotonic() > deadline):
-                return
-            item = queue.popleft()
-            read, expand = plans.get(id(type(item))) or self._plan(type(item))
-            if id(item) in wanted:
-                yield id(item), item
-            if read is not None and (found := [handle for handle in read(item) if handle in wanted]) != [GRAPH]:
-                yield from ((handle, item) for handle in found)
-            for child in expand(item):
-                if id(type(child)) not in skipped and id(child) not in parents:
-                    parents[id(child)] = item
-                    queue.append(child)
+        # Children are looked at one by one, and a list's come last first, so its newest item is found at once.
+        queue: collections.deque[tuple[object, Iterable[object]]] = collections.deque([(None, roots)])
+        deadline, steps = real.monotonic() + seconds, 0
+        while queue:
+            parent, children = queue.popleft()
+            for item in children:
+                if id(type(item)) in skipped or id(item) in parents:
+                    continue
+                if steps == limit or (steps % 1024 == 0 and real.monotonic() > deadline):
+                    return
+                steps, parents[id(item)] = steps + 1, parent
+                read, expand = plans.get(id(type(item))) or self._plan(type(item))
+                if id(item) in wanted:
+                    yield id(item), item
+                if read is not None and (found := [handle for handle in read(item) if handle in wanted]) != [GRAPH]:
+                    yield from ((handle, item) for handle in found)
+                queue.append((item, expand(item)))
 
 
 def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = 500_000) -> set[Hashable]:

@@ -36,11 +36,14 @@ def _sure_handles(bundle: Bundle) -> set[Hashable]:
 
 
 def in_users_globals(bundles: list[Bundle], places: Places) -> bool:
-    """Whether a quick search finds all of each bundle in the user's globals."""
-    handles = [_sure_handles(bundle) for bundle in bundles]
-    wanted: set[Hashable] = set().union(*handles)
+    """Whether a quick search finds each bundle in the user's globals: its object, or else all that it has."""
+    wanted: set[Hashable] = set()
+    for handles in map(_sure_handles, bundles):
+        if not handles:
+            return False
+        wanted |= {handle for handle in handles if isinstance(handle, int)} or handles
     roots = (root for _, root in next(_root_groups(bundles[0], places)))
-    return all(handles) and reached(roots, wanted, _QUICK_SEARCH) == wanted
+    return reached(roots, wanted, _QUICK_SEARCH) == wanted
 
 
 def find_holder(bundle: Bundle, places: Places) -> Holder | None:

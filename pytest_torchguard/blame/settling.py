@@ -51,6 +51,8 @@ class Terms:
     #: Applies rules and the baseline.
     decide: Callable[[Finding], Finding]
     leftovers: Leftovers
+    #: False if there is neither a rule nor a baseline entry that `decide` could accept by.
+    may_accept: bool = True
     #: The test's or fixture's own function.
     code: CodeType | None = None
     #: False to only look: nothing passes to a fixture, and nothing is marked as reported.
@@ -76,7 +78,7 @@ class Settlement:
             if self._counts(each) and not (each.whole and each.whole.reported)
         ]
         self._pass_to_fixtures()
-        leaks = self._take_accepted()
+        leaks = self._take_accepted() if self._terms.may_accept else []
         leaks += self._outlast()
         return self._merge(leaks)
 
@@ -155,7 +157,8 @@ class Settlement:
         return leaks
 
     def _worth_waiting(self) -> bool:
-        any_thread, outsider = background_activity(self._scene), background_activity(self._scene, parts=False)
+        any_thread = background_activity(self._scene)
+        outsider = any_thread and background_activity(self._scene, parts=False)
         return any(outsider if each.waits_for_close else self._may_end(each, any_thread) for each in self._bundles)
 
     def _may_end(self, each: Bundle, threads_at_work: bool) -> bool:

@@ -73,7 +73,8 @@ class Judge:
         from pytest_torchguard.blame.settling import Leftovers, Terms
 
         grace = self.policy.settings.grace if guarding.grace is None else guarding.grace
-        return Terms(tenure.owner, grace, functools.partial(self.policy.decide, allow=guarding.allow), Leftovers())
+        decide = functools.partial(self.policy.decide, allow=guarding.allow)
+        return Terms(tenure.owner, grace, decide, Leftovers(), bool(guarding.allow) or self.policy.accepts_some)
 
     def findings(
         self,

@@ -25,6 +25,10 @@ class Policy:
             elif not settings.update_baseline:
                 raise BadInput(f"{path}: no such baseline. Create it with --torchguard-update-baseline.")
 
+    @property
+    def accepts_some(self) -> bool:
+        return bool(self.settings.allow or self.baseline.entries)
+
     def decide(self, finding: Finding, allow: Iterable[Rule] = ()) -> Finding:
         root = self.settings.root.as_posix()
         for rule in (*allow, *self.settings.allow):

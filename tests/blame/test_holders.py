@@ -1,3 +1,5 @@
+from pytest_torchguard.blame.heap import reached
+
 SOURCE = """
     import functools, logging, threading
     from types import SimpleNamespace
@@ -87,3 +89,8 @@ def test_search_gives_up_at_its_bound(suite):
     """)
     (finding,) = suite.guarded().findings
     assert (finding["severity"], finding["holder"]) == ("fail", None)
+
+
+def test_newest_item_of_a_long_list_is_found_at_once():
+    kept = [[number] for number in range(10_000)]
+    assert reached([kept], {id(kept[-1]), id(kept[0])}, limit=2) == {id(kept[-1])}
