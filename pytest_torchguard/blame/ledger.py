@@ -18,6 +18,8 @@ from pytest_torchguard.trackers.scene import Scene
 _REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
 
+_Poll = tuple[str, Callable[[], Iterable[Suspect]]]
+
 
 class Ledger:
     def __init__(self, scene: Scene) -> None:
@@ -27,7 +29,9 @@ class Ledger:
         self._running = [NOBODY]
         #: What closed owners left behind, to explain later failures with.
         self._past: collections.deque[Suspect] = collections.deque(maxlen=_REMEMBERED)
-        self._trackers: list[tuple[str, Callable[[], Iterable[Suspect]]]] = []
+        self._polls: list[_Poll] = []
+        #: Those that can find something even if no patched call was made.
+        self._polls_when_quiet: list[_Poll] = []
         self._polling = False
         with scene.faults.contained(IMPORT_TRACKING):
             scene.imports.install(self._import_begins)
@@ -39,17 +43,20 @@ class Ledger:
         scene, tracker = self.scene, registration.load()
         if not all(kind in scene.off for kind in tracker.kinds):
             with scene.faults.contained(tracker.kinds[0]):
-                self._trackers.append((tracker.kinds[0], tracker(scene).poll))
+                self._polls.append((tracker.kinds[0], tracker(scene).poll))
+                if not registration.only_listens:
+                    self._polls_when_quiet.append(self._polls[-1])
 
     def poll(self) -> None:
         """Charge what has appeared since the last poll to its owner."""
         if self._polling:
             return
-        self._polling, faults, cut_short = True, self.scene.faults, False
+        self._polling, faults, patches, cut_short = True, self.scene.faults, self.scene.patches, False
+        stirred, patches.stirred = patches.stirred, False
         try:
             if faults:
                 self.scene.imports.catch_up()
-            for name, poll in self._trackers:
+            for name, poll in self._polls if stirred else self._polls_when_quiet:
                 if name in faults:
                     continue
                 try:
@@ -61,6 +68,7 @@ class Ledger:
         finally:
             self._polling = False
         if cut_short:
+            patches.stirred = True
             self.poll()
 
     def charge(self, suspect: Suspect, tenure: Tenure) -> None:

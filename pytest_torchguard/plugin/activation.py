@@ -6,13 +6,12 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_torchguard.model import Plain
 from pytest_torchguard.plugin import watching
-from pytest_torchguard.plugin.census import Census
 from pytest_torchguard.plugin.configuration import read_settings
 from pytest_torchguard.plugin.guard import Guard
 from pytest_torchguard.plugin.internals import extend_worker_exit_time
@@ -25,6 +24,9 @@ from pytest_torchguard.shutdown.clues import Clues
 from pytest_torchguard.shutdown.leaving import take_leave
 from pytest_torchguard.shutdown.records import Farewell, Folder
 from pytest_torchguard.system.faults import Faults
+
+if TYPE_CHECKING:
+    from pytest_torchguard.plugin.census import Census
 
 _SECONDS_TO_END_A_HANG = 15
 
@@ -67,7 +69,9 @@ class Activation:
                 with contextlib.suppress(OSError):  # a full disk: the end of the run will tell
                     folder.post("brief", watching.brief_for(config, self.settings))
         if self.settings.baseline:
-            self._census = Census(config)
+            from pytest_torchguard.plugin import census
+
+            self._census = census.Census(config)
             register(self._census)
 
     def start_guard(self) -> None:
@@ -115,7 +119,7 @@ class Activation:
             for item, guarding in self.guard.guarded.items():
                 if guarding.isolate and item.nodeid in farewell.tests:
                     farewell.isolated.append(item.nodeid)
-                if rules := tuple(rule for rule in guarding.allow if rule.kind in ("exit", "*")):
+                if guarding.allow and (rules := tuple(rule for rule in guarding.allow if rule.kind in ("exit", "*"))):
                     farewell.allow[item.nodeid] = rules
             with self._faults.contained("exit"):
                 self._clues.add_to(farewell)

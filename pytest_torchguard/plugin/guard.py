@@ -93,7 +93,8 @@ class Guard:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
-        if isinstance(request.node, pytest.Item) or not self._scene.patches.active:
+        node = request.node
+        if (self.case and node is self.case.item) or isinstance(node, pytest.Item) or not self._scene.patches.active:
             return (yield)
         with self._fixtures.setting_up(fixturedef, request):
             return (yield)

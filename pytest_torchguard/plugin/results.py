@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_torchguard.model import KINDS, Owner, Plain, Run, Sample, from_plain
+from pytest_torchguard.model import KINDS, Plain, Run, Sample, from_plain
 from pytest_torchguard.plugin.options import flags_given
-from pytest_torchguard.policy.baseline import owner_key
-from pytest_torchguard.policy.staleness import Extent, reconcile
 from pytest_torchguard.policy.verdict import Policy
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.shutdown.records import Folder
 from pytest_torchguard.system.faults import Faults
+
+if TYPE_CHECKING:
+    from pytest_torchguard.policy.staleness import Extent
 
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -30,7 +31,11 @@ class Results:
         self._settings = policy.settings
         self._folder = folder
         self._faults = Faults()
-        self._extent = Extent()
+        self._extent: Extent | None = None
+        if policy.baseline:
+            from pytest_torchguard.policy import staleness
+
+            self._extent = staleness.Extent()
         self._guarded: set[str] = set()
         self._numbers: dict[tuple[object, ...], int] = {}
         self.run = Run(faults=self._faults)
@@ -55,11 +60,8 @@ class Results:
 
     def _take_closing(self, news: Plain) -> None:
         self._take(news)
-        extent = self._extent
-        extent.fixtures_judged.update(news.get("fixtures", ()))
-        if "cases" in news:
-            extent.cases, extent.members = news["cases"], news["members"]
-            extent.whole_suite_collected = news["whole_suite"]
+        if self._extent:
+            self._extent.add_closing_news(news)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when != "teardown" or not (news := vars(report).pop("torchguard", None)):
@@ -67,8 +69,8 @@ class Results:
         nodeid = report.nodeid
         if "passed" in news:
             self._guarded.add(nodeid)
-            if news["passed"] and self._settings.baseline:
-                self._extent.passed[owner_key(Owner("test", nodeid))].add(nodeid)
+            if self._extent and news["passed"]:
+                self._extent.add_passed(nodeid)
             if len(news) == 1:
                 return
         numbers = self._take(news)
@@ -97,10 +99,10 @@ class Results:
         run, settings = self.run, self._settings
         self._take_closing(self.local_news())
         run.guarded, run.complete = len(self._guarded), session.exitstatus in _RAN_TO_ITS_END
-        if run.guarded:
+        if run.guarded and self._extent:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained("the baseline"):
-                run.stale = reconcile(self._policy.baseline, run.findings, kinds, self._extent, settings)
+                run.stale = self._extent.reconcile(self._policy, run.findings, kinds)
         write_reports(run, settings)
         strict = settings.strict and bool(run.stale or run.faults)
         if session.exitstatus == pytest.ExitCode.OK and (strict or any(map(self._policy.fails, run.findings))):

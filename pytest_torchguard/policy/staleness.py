@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_torchguard.model import Finding
-from pytest_torchguard.policy.baseline import ANYONE, NO_FILE, Baseline, Entry, entry_for
-from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.policy.verdict import RECORDED
+from pytest_torchguard.model import Finding, Owner, Plain
+from pytest_torchguard.policy.baseline import ANYONE, NO_FILE, Baseline, Entry, entry_for, owner_key
+from pytest_torchguard.policy.verdict import RECORDED, Policy
 
 
 @dataclass
@@ -26,6 +25,15 @@ class Extent:
     passed: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
     fixtures_judged: set[str] = field(default_factory=set)
     whole_suite_collected: bool = False
+
+    def add_passed(self, nodeid: str) -> None:
+        self.passed[owner_key(Owner("test", nodeid))].add(nodeid)
+
+    def add_closing_news(self, news: Plain) -> None:
+        self.fixtures_judged.update(news.get("fixtures", ()))
+        if "cases" in news:
+            self.cases, self.members = news["cases"], news["members"]
+            self.whole_suite_collected = news["whole_suite"]
 
     def ran_in_full(self) -> set[str]:
         owners = {test for test, count in self.cases.items() if len(self.passed.get(test, ())) >= count}
@@ -58,26 +66,24 @@ class Extent:
         looked_at = bool(missing) or Path(file).name == "conftest.py"
         return looked_at and not re.search(rf"\b{name}\b", (root / file).read_text(errors="replace"))
 
-
-def reconcile(
-    baseline: Baseline, findings: Iterable[Finding], kinds: Iterable[str], extent: Extent, settings: Settings
-) -> list[str]:
-    """Return the stale entries of these kinds, or under --torchguard-update-baseline, rewrite the file."""
-    findings, checked = list(findings), set(kinds) - settings.off
-    used = {entry for finding in findings for entry in baseline.matching(finding)}
-    ran = extent.ran_in_full()
-    stale = [
-        entry
-        for entry in baseline.entries
-        if entry.kind in checked
-        and entry not in used
-        and (entry.owner in ran or extent.has_vanished(entry, settings.root))
-    ]
-    if not (settings.update_baseline and settings.baseline):
-        return sorted(map(str, stale))
-    new = [finding for finding in findings if finding.reason == RECORDED]
-    # An entry for anyone makes those for single owners needless.
-    baseline.update((entry_for(finding) for finding in new if finding.filled_at), stale)
-    baseline.update([entry_for(finding) for finding in new if not baseline.matching(finding)], ())
-    baseline.write(settings.baseline)
-    return []
+    def reconcile(self, policy: Policy, findings: Iterable[Finding], kinds: Iterable[str]) -> list[str]:
+        """Return the stale entries of these kinds, or under --torchguard-update-baseline, rewrite the file."""
+        baseline, settings = policy.baseline or Baseline(), policy.settings
+        findings, checked = list(findings), set(kinds) - settings.off
+        used = {entry for finding in findings for entry in baseline.matching(finding)}
+        ran = self.ran_in_full()
+        stale = [
+            entry
+            for entry in baseline.entries
+            if entry.kind in checked
+            and entry not in used
+            and (entry.owner in ran or self.has_vanished(entry, settings.root))
+        ]
+        if not (settings.update_baseline and settings.baseline):
+            return sorted(map(str, stale))
+        new = [finding for finding in findings if finding.reason == RECORDED]
+        # An entry for anyone makes those for single owners needless.
+        baseline.update((entry_for(finding) for finding in new if finding.filled_at), stale)
+        baseline.update([entry_for(finding) for finding in new if not baseline.matching(finding)], ())
+        baseline.write(settings.baseline)
+        return []

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from pytest_torchguard.model import Finding
-from pytest_torchguard.policy.baseline import Baseline, read_baseline
 from pytest_torchguard.policy.errors import BadInput
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.policy.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_torchguard.policy.baseline import Baseline
 
 RECORDED = "added to the baseline"
 FAILED_ANYWAY = ("only warns", "it has failed for another reason")
@@ -18,23 +21,24 @@ FAILED_ANYWAY = ("only warns", "it has failed for another reason")
 class Policy:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.baseline = Baseline()
+        self.baseline: Baseline | None = None
         if path := settings.baseline:
-            if path.exists():
-                self.baseline = read_baseline(path)
-            elif not settings.update_baseline:
+            from pytest_torchguard.policy import baseline
+
+            if not (path.exists() or settings.update_baseline):
                 raise BadInput(f"{path}: no such baseline. Create it with --torchguard-update-baseline.")
+            self.baseline = baseline.read_baseline(path) if path.exists() else baseline.Baseline()
 
     @property
     def accepts_some(self) -> bool:
-        return bool(self.settings.allow or self.baseline.entries)
+        return bool(self.settings.allow or self.baseline)
 
     def decide(self, finding: Finding, allow: Iterable[Rule] = ()) -> Finding:
         root = self.settings.root.as_posix()
         for rule in (*allow, *self.settings.allow):
             if rule.matches(finding, root):
                 return replace(finding, severity="accepted", reason=rule.reason or f"allowed by {rule}")
-        if self.baseline.matching(finding):
+        if self.baseline and self.baseline.matching(finding):
             return replace(finding, severity="accepted", reason="in the baseline")
         if any(rule.matches(finding, root) for rule in self.settings.warn):
             return replace(finding, severity="warn")

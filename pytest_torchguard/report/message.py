@@ -13,7 +13,7 @@ from pytest_torchguard.report.advice import acceptance_for, fix_for, library_fra
 
 _INDENT = " " * 14
 _WIDTH = 100
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # slow to compile, and a clean run never needs it
 _VERBS = {"dataloader": "started", "process": "started", "thread": "started", "fd": "opened", "state": "set"}
 _VERBS_BY_SUBJECT = {
     "worker_died": "stopped",
@@ -25,7 +25,7 @@ _VERBS_BY_SUBJECT = {
 
 def printable(text: str) -> str:
     """Names from tests must not move the cursor, or begin a line that CI takes for a command."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def place(frame: Frame) -> str:

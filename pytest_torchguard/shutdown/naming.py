@@ -61,7 +61,8 @@ class Naming:
     def _accepted_for(self, symptom: Symptom, farewell: Farewell) -> list[Owner]:
         """The owners in this process for whom this exit is accepted. It is then taken to be theirs."""
         policy = self._policy
-        listed = {entry.owner for entry in policy.baseline.entries if entry.kind == "exit"}
+        entries = policy.baseline.entries if policy.baseline else ()
+        listed = {entry.owner for entry in entries if entry.kind == "exit"}
         owners = [
             SESSION,
             _START_UP,

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from pytest_torchguard.model import Finding, Run
-from pytest_torchguard.policy.staleness import Extent, reconcile
+from pytest_torchguard.policy.staleness import Extent
 from pytest_torchguard.policy.verdict import Policy
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
@@ -37,7 +37,7 @@ def conclude(supervisor: Supervisor, folder: Folder, outcome: Outcome) -> int:
     brief: Brief | None = folder.last("brief")
     if brief is None:
         return outcome.status
-    run, extent = folder.last("run") or (None, Extent())
+    run, extent = folder.last("run") or (None, None)
     if run is None:  # pytest died in mid-run
         write_reports(Run(findings=folder.read("findings")), brief.settings)
     if run is None or outcome.farewell is None or outcome.disturbed:
@@ -87,7 +87,9 @@ def _last_line(run: Run, findings: list[Finding], failing: list[Finding]) -> str
     return printable(f"torchguard: interpreter exit {verdict}: {names}")
 
 
-def _amend_files(brief: Brief, policy: Policy, findings: list[Finding], extent: Extent, faults: Faults) -> list[str]:
+def _amend_files(
+    brief: Brief, policy: Policy, findings: list[Finding], extent: Extent | None, faults: Faults
+) -> list[str]:
     """Bring JUnit, the --lf cache and the baseline up to date, and return the stale exit entries."""
     failing = [finding for finding in findings if policy.fails(finding)]
     if failing and brief.junit:
@@ -97,7 +99,7 @@ def _amend_files(brief: Brief, policy: Policy, findings: list[Finding], extent: 
         with faults.contained("the --lf cache"):
             _mark_failed(brief.last_failed, [f.owner.name for f in failing if f.owner.type == "test"])
     with faults.contained("the baseline"):
-        return reconcile(policy.baseline, findings, ["exit"], extent, brief.settings)
+        return extent.reconcile(policy, findings, ["exit"]) if extent else []
     return []
 
 

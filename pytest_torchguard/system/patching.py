@@ -61,6 +61,8 @@ class Patches:
     def __init__(self, faults: Faults) -> None:
         #: False in a forked child and after `undo`. A wrapper that someone still holds then only forwards.
         self.active = True
+        #: Set once a wrapper has recorded something. Whoever reads the records clears it.
+        self.stirred = False
         self._faults = faults
         self._made: list[tuple[Any, str, object, object]] = []
         if hasattr(os, "register_at_fork"):
@@ -110,6 +112,8 @@ class Patches:
                 return observer(*args, **kwargs)
             except Exception as error:
                 self._faults.record(check, error)
+            finally:
+                self.stirred = True
         return None
 
     def undo(self) -> None:

@@ -62,4 +62,4 @@ class State:
         watch("num_threads", "the thread count", torch.get_num_threads, torch, "set_num_threads")
 
     def poll(self) -> Iterable[Suspect]:
-        return poll_settings(self._settings, self._scene)
+        return poll_settings(self._settings, self._scene) if self._settings else ()

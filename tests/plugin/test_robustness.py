@@ -122,12 +122,13 @@ def test_fault_while_judging(suite, mode, module, target, check):
         ("report.files", "render_html", "the HTML report"),
         ("plugin.results", "summary", "the summary"),
         ("plugin.results", "annotation_lines", "annotations"),
-        ("plugin.results", "reconcile", "the baseline"),
+        ("policy.staleness", "Extent.reconcile", "the baseline"),
     ],
 )
 def test_fault_in_a_reporter(suite, module, target, check):
     suite.write(CLEAN).write(breaking(module, target), "conftest.py")
-    assert_contained(suite.guarded("--torchguard-html=report.html"), check)
+    suite.write("torchguard baseline, format 1", "known.txt")
+    assert_contained(suite.guarded("--torchguard-html=report.html", "--torchguard-baseline=known.txt"), check)
 
 
 @pytest.mark.parametrize(

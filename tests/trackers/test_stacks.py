@@ -25,6 +25,6 @@ def test_code_that_takes_the_address_of_dead_code_is_read_anew():
     for number in range(50):
         code = template.replace(co_filename=f"/project/{number}.py")
         addresses.add(id(code))
-        assert eval(code).frames[0] == (f"/project/{number}.py", 1, "<module>")
+        assert eval(code, {"stacks": stacks, "sys": sys}).frames[0] == (f"/project/{number}.py", 1, "<module>")
         del code
     assert len(addresses) < 50
