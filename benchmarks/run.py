@@ -52,6 +52,7 @@ def probed(folder, *args):
 def speed(options):
     for title, source in [
         ("2,000 empty test functions", workloads.empty_functions()),
+        ("Those functions with 1,000 descriptors open", workloads.functions_with_descriptors()),
         ("2,000 empty cases of one function", workloads.empty()),
         ("Those cases with 1,000 descriptors open", workloads.with_descriptors()),
         ("Tests heavy in `copy.deepcopy`", workloads.deepcopy()),

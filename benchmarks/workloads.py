@@ -15,6 +15,10 @@ def empty_functions(count=2000):
     return "".join(f"def test_{number}():\n    pass\n" for number in range(count))
 
 
+def functions_with_descriptors(count=2000):
+    return HOLD_DESCRIPTORS + empty_functions(count)
+
+
 def with_descriptors(count=2000):
     return suite(count, prelude=HOLD_DESCRIPTORS)
 

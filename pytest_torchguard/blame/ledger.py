@@ -30,7 +30,6 @@ class Ledger:
         #: What closed owners left behind, to explain later failures with.
         self._past: collections.deque[Suspect] = collections.deque(maxlen=_REMEMBERED)
         self._polls: list[_Poll] = []
-        #: Those that can find something even if no patched call was made.
         self._polls_when_quiet: list[_Poll] = []
         self._polling = False
         with scene.faults.contained(IMPORT_TRACKING):
@@ -44,7 +43,7 @@ class Ledger:
         if not all(kind in scene.off for kind in tracker.kinds):
             with scene.faults.contained(tracker.kinds[0]):
                 self._polls.append((tracker.kinds[0], tracker(scene).poll))
-                if not registration.only_listens:
+                if registration.always:
                     self._polls_when_quiet.append(self._polls[-1])
 
     def poll(self) -> None:
@@ -52,11 +51,13 @@ class Ledger:
         if self._polling:
             return
         self._polling, faults, patches, cut_short = True, self.scene.faults, self.scene.patches, False
-        stirred, patches.stirred = patches.stirred, False
         try:
+            quiet = not patches.stirred and self.scene.system.is_quiet()
+            if not quiet:
+                patches.stirred = False
             if faults:
                 self.scene.imports.catch_up()
-            for name, poll in self._polls if stirred else self._polls_when_quiet:
+            for name, poll in self._polls_when_quiet if quiet else self._polls:
                 if name in faults:
                     continue
                 try:
@@ -65,6 +66,9 @@ class Ledger:
                 except Exception as error:
                     faults.record(name, error)
                     cut_short |= name not in faults  # by a signal handler, through no fault of the tracker
+        except BaseException:  # a timeout, for one
+            patches.stirred = True
+            raise
         finally:
             self._polling = False
         if cut_short:

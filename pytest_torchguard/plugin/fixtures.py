@@ -75,7 +75,7 @@ class WiderFixtures:
             self._ledger.fixtures.append(tenure)
 
     def used_by(self, item: pytest.Item, guarding: Guarding | None, *, raised: bool) -> None:
-        used = internals.fixtures_used(item) if self._live else ()
+        used = internals.fixtures_used(item)
         for fixture in self._live.values():
             if fixture.name in used:
                 fixture.user_raised |= raised
@@ -84,16 +84,16 @@ class WiderFixtures:
                     fixture.guarding = _together(fixture.guarding or guarding, guarding)
 
     def _wrap_finish(self, finish: Call) -> Call:
-        def wrapper(definition: Any, *args: Any, **kwargs: Any) -> None:
+        def wrapper(definition: Any, request: object) -> None:
             fixture = self._live.get(definition)
             if fixture is None or not self._ledger.scene.patches.active:
-                finish(definition, *args, **kwargs)
+                finish(definition, request)
                 return
             item = self._before_teardown()
             del self._live[definition]
             self._ledger.enter(fixture.tenure)
             try:
-                finish(definition, *args, **kwargs)
+                finish(definition, request)
             except BaseException:
                 fixture.failed = True
                 raise

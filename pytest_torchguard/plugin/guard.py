@@ -129,7 +129,8 @@ class Guard:
         case.judged, item, tenure = True, case.item, case.tenure
         if len(item.own_markers) != case.marks:
             self._reread_marks(case)
-        self._fixtures.used_by(item, case.guarding, raised=case.raised)
+        if self.ledger.fixtures:
+            self._fixtures.used_by(item, case.guarding, raised=case.raised)
         if case.guarding and self.judge.is_suspicious(tenure):
             function, fixtures = getattr(item, "function", None), self._fixtures.names
             case.findings += self.judge.findings(tenure, case.guarding, function, item, fixtures, raised=case.raised)
@@ -175,13 +176,14 @@ class Guard:
         return report
 
     def _conclude(self, case: Case, teardown: pytest.TestReport) -> None:
-        self._judge(case)
+        if not case.judged:
+            self._judge(case)
         self.case, held = None, self._gate.held
-        self.durations[case.item.nodeid] = case.duration
+        self.durations[case.tenure.owner.name] = case.duration
         news: Plain = {}
         if case.guarding:
             news["passed"] = not case.failed and held is not None and held.outcome == "passed"
-        if case.findings or case.raised_findings or self._fixtures.findings or self._verdicts.remembers(case.item):
+        if case.findings or case.raised_findings or self._fixtures.findings or case.item in self._verdicts.earlier:
             of_fixtures, self._fixtures.findings = self._fixtures.findings, []
             findings = self._verdicts.apply(case.item, case.findings, of_fixtures, case.failed, held, teardown)
             news["findings"] = [to_plain(finding) for finding in (*case.raised_findings, *findings)]

@@ -36,10 +36,7 @@ class Verdicts:
         self._policy = policy
         self._faults = faults
         #: A rerun finds the cache already filled. That must not turn the leak green.
-        self._earlier: dict[pytest.Item, list[Finding]] = {}
-
-    def remembers(self, item: pytest.Item) -> bool:
-        return item in self._earlier
+        self.earlier: dict[pytest.Item, list[Finding]] = {}
 
     def _text(self, findings: list[Finding]) -> str:
         with self._faults.contained("messages"):
@@ -56,7 +53,7 @@ class Verdicts:
         teardown: pytest.TestReport,
     ) -> list[Finding]:
         """Fail the reports that the findings call for, and return the findings as they now stand."""
-        earlier = self._earlier.get(item, [])
+        earlier = self.earlier.get(item, [])
         known = {finding.identity for finding in earlier}
         new = [
             *(self._policy.conclude(finding, failed_anyway=failed_anyway) for finding in own),
@@ -65,7 +62,7 @@ class Verdicts:
         findings = earlier + [finding for finding in new if finding.identity not in known]
         failing = [finding for finding in findings if self._policy.fails(finding)]
         if failing:
-            self._earlier[item] = failing
+            self.earlier[item] = failing
 
         if of_test := [finding for finding in failing if finding.owner.type == "test"]:
             if held is not None:

@@ -17,6 +17,9 @@ class Backend(Protocol):
     #: What this back end cannot see, for the header. Empty if it sees everything.
     blind_spots: str
 
+    def is_quiet(self) -> bool:
+        """True only if there is no child, and as many descriptors as at the last count. A clean test asks no more."""
+
     def count_descriptors(self) -> int: ...
 
     def descriptors(self) -> set[int]: ...

@@ -33,6 +33,7 @@ class Linux:
         self._spare = OwnDescriptor(FD_FOLDER)
         #: False once a test has closed descriptors wholesale. Ours may then stand for other files.
         self._intact = True
+        self._counted = -1
 
     def close(self) -> None:
         self._children.close()
@@ -62,12 +63,19 @@ class Linux:
         with self.descriptor_to_spare():
             return reader(path)
 
+    def is_quiet(self) -> bool:
+        try:
+            return self._spare.size() == self._counted and self._intact and not real.pread(self._children.fd, 1, 0)
+        except Exception:  # a test has closed it, or torch's SIGCHLD handler has raised
+            return False
+
     def count_descriptors(self) -> int:
         size = self._spare.size()
         if size is None:
             self._intact = False
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
-        return size or len(self._read(real.listdir, FD_FOLDER)) - 1
+        self._counted = size or len(self._read(real.listdir, FD_FOLDER)) - 1
+        return self._counted
 
     def descriptors(self) -> set[int]:
         """It includes the descriptor that did the listing, which is closed by now."""
@@ -80,11 +88,9 @@ class Linux:
             return ""
 
     def children(self) -> list[int]:
-        try:
+        with contextlib.suppress(OSError):
             if self._intact and not real.pread(self._children.fd, 1, 0):
                 return []
-        except OSError:
-            pass  # a test has closed it
         return list(map(int, self._read(read_file, self._children_file).split()))
 
     def children_of(self, pid: int) -> list[int]:

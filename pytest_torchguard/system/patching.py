@@ -61,7 +61,7 @@ class Patches:
     def __init__(self, faults: Faults) -> None:
         #: False in a forked child and after `undo`. A wrapper that someone still holds then only forwards.
         self.active = True
-        #: Set once a wrapper has recorded something. Whoever reads the records clears it.
+        #: Set once a wrapper has recorded something, to have every tracker polled next time.
         self.stirred = False
         self._faults = faults
         self._made: list[tuple[Any, str, object, object]] = []

@@ -27,6 +27,9 @@ class Portable:
     def descriptor_to_spare(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def is_quiet(self) -> bool:
+        return False
+
     def count_descriptors(self) -> int:
         return self._me.num_fds() if hasattr(self._me, "num_fds") else len(self.descriptors())
 

@@ -77,6 +77,7 @@ class Openings:
             plain = code.co_filename in user_files and code.co_name not in ("<module>", "__init__")
             if plain and type(file) is not int and get_ident() == scene.runner and type(stream) in _STREAMS:
                 files[stream.fileno()] = ref(stream), scene.current, code, frame.f_lineno
+                patches.stirred = True
             else:
                 patches.notify("fd", self._record_file, file, stream)
             return stream

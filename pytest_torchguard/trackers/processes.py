@@ -156,6 +156,7 @@ class Processes:
         children = self._scene.system.children()
         if not (children or self._starts or self._children or self._started):
             return ()
+        self._scene.patches.stirred = True  # an orphan may yet appear, with no call and no child to show for it
         started, self._started = self._started, {}
         unrecorded = set(children).difference(self._children, started, self._elsewhere)
         self._children = set(children)

@@ -13,20 +13,20 @@ class Registration(NamedTuple):
     name: str
     #: It is not even loaded until the tests have imported this.
     needs: str = "sys"
-    #: Whether all that it finds comes through `Patches.notify`, so that it is polled only after such a call.
-    only_listens: bool = False
+    #: False if it can find nothing as long as no patched call is made and the back end is quiet.
+    always: bool = True
 
     def load(self) -> type[Tracker]:
         return getattr(importlib.import_module(f"{__package__}.{self.module}"), self.name)  # type: ignore[no-any-return]
 
 
 TRACKERS = (
-    Registration("threads", "Threads", only_listens=True),
-    Registration("processes", "Processes"),
-    Registration("shared_memory", "SharedMemory", only_listens=True),
-    Registration("descriptors", "Descriptors"),
+    Registration("threads", "Threads", always=False),
+    Registration("processes", "Processes", always=False),
+    Registration("shared_memory", "SharedMemory", always=False),
+    Registration("descriptors", "Descriptors", always=False),
     Registration("state", "State"),
-    Registration("teardown", "IgnoredErrors", only_listens=True),
+    Registration("teardown", "IgnoredErrors", always=False),
     Registration("dataloader", "DataLoaders", needs="torch"),
     Registration("distributed", "ProcessGroups", needs="torch"),
     Registration("cuda", "Cuda", needs="torch"),

@@ -1,5 +1,6 @@
 """Each private API that we use. One of these fails when a new release changes it."""
 
+import inspect
 import sys
 import threading
 
@@ -30,7 +31,7 @@ def test_fixture_internals(request):
     assert result[0] == __file__
     assert finalizers
     assert isinstance(definition, internals.fixture_type())
-    assert callable(definition.finish)
+    assert list(inspect.signature(definition.finish).parameters) == ["request"]
     assert "held" in internals.fixtures_used(request.node)
 
 
