@@ -1,16 +1,16 @@
-"""A pytest plugin that measures from inside: when each test ended, peak memory, and torchguard's own time."""
+"""A pytest plugin that measures from inside: when each test ended, memory, and torchguard's own time."""
 
 import functools
+import gc
 import json
 import os
-import resource
-import sys
 import time
 
 import pytest
 
 ENDS = []
 OWN = [0.0]
+COLLECTING = [0.0]
 _depth = 0
 
 
@@ -29,8 +29,14 @@ def _timed(function):
     return wrapper
 
 
+def _time_own_collections(phase, info):
+    if _depth and info["generation"] == 2:
+        COLLECTING[0] += time.perf_counter() * (1 if phase == "stop" else -1)
+
+
 def pytest_addoption(parser):
     parser.addoption("--probe-own-time", action="store_true")
+    parser.addoption("--probe-memory", action="store_true")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,6 +47,7 @@ def pytest_configure(config):
         from pytest_torchguard.plugin.judge import Judge
         from pytest_torchguard.system.patching import Patches
 
+        gc.callbacks.append(_time_own_collections)
         for cls, names in [
             (Ledger, ["poll", "close"]),
             (Judge, ["findings", "explanation"]),
@@ -55,7 +62,15 @@ def pytest_runtest_logfinish():
     ENDS.append(time.perf_counter())
 
 
-def pytest_unconfigure():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def _megabytes():
+    """The proportional set size of the process that was started, which may be the watcher, and of all below it."""
+    import psutil
+
+    first = psutil.Process(os.getsid(0))
+    return sum(process.memory_full_info().pss for process in (first, *first.children(recursive=True))) / 2**20
+
+
+def pytest_unconfigure(config):
+    memory = _megabytes() if config.getoption("probe_memory") else None
     with open(os.environ["PROBE_FILE"], "w") as file:
-        json.dump({"ends": ENDS, "peak_mb": peak, "own": OWN[0]}, file)
+        json.dump({"ends": ENDS, "mb": memory, "own": OWN[0], "collecting": COLLECTING[0]}, file)

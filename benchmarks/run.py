@@ -1,6 +1,7 @@
 """Print the tables of docs/performance.md and docs/comparison.md."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -90,6 +91,7 @@ def real(options):
         f"{len(bare[0]['ends'])} tests in {options.suite.name}, {seconds:.0f} s",
         spread([our["seconds"] / plain["seconds"] for our, plain in zip(ours, bare, strict=True)], 3),
         spread([our["seconds"] / (our["seconds"] - our["own"]) for our in ours], 3),
+        spread([1 + our["collecting"] / (our["seconds"] - our["own"]) for our in ours], 3),
     )
 
 
@@ -100,12 +102,12 @@ def per_test(ends):
 def scale(options):
     for count in 2_000, 20_000:
         with project(workloads.empty(count)) as folder:
-            pairs = interleaved(folder, [OURS], 5, probed)
+            pairs = interleaved(folder, [OURS], 5, lambda *args: probed(*args, "--probe-memory"))
         bare, ours = (statistics.median(per_test(pair[args]["ends"]) for pair in pairs) for args in (BARE, OURS))
-        memory = statistics.median(pair[OURS]["peak_mb"] - pair[BARE]["peak_mb"] for pair in pairs)
+        memory = statistics.median(pair[OURS]["mb"] - pair[BARE]["mb"] for pair in pairs)
         yield f"{count:,} empty tests", f"{ours:.2f} ms a test (bare: {bare:.2f}), {memory:.0f} MB more than bare"
     with project(workloads.leaking()) as folder:
-        runs = [probed(folder, *OURS)["ends"] for _ in range(5)]
+        runs = [probed(folder, *OURS)["ends"] for _ in range(options.pairs)]
     first = statistics.median(per_test(ends[1:101]) for ends in runs)
     last = statistics.median(per_test(ends[-100:]) for ends in runs)
     yield "500 leaking tests", f"{first:.1f} ms each in the first 100, {last:.1f} ms in the last"
@@ -122,10 +124,10 @@ def scale(options):
 
 
 def others(options):
-    """Few tests, because two of the checkers would take minutes for 2,000. So start-up is left out."""
+    """Few tests, because two of the checkers would take minutes for 2,000. So it compares the median test."""
 
     def in_tests(folder, *args):
-        return per_test(probed(folder, *args)["ends"])
+        return statistics.median(end - start for start, end in itertools.pairwise(probed(folder, *args)["ends"]))
 
     for title, workload in [
         ("Empty", workloads.empty),
@@ -165,7 +167,7 @@ def scores(options):
 TABLES = {
     "speed": (speed, "Work", "Guarded ÷ bare"),
     "off": (off, "Work", "Whole time ÷ time outside the plugin"),
-    "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin"),
+    "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin", "Its full collections alone"),
     "scale": (scale, "Work", "Cost"),
     "others": (others, "Tests", *CHECKERS),
     "scores": (scores, "Checker", "Leaking tests failed", "Clean tests failed"),
