@@ -1,6 +1,6 @@
 """Fail the PyTorch test that leaks, or that breaks interpreter exit."""
 
-from typing import TYPE_CHECKING
+TYPE_CHECKING = False  # the watcher forks its witness before it needs `typing`
 
 __all__ = ["Finding", "LeakGuard", "torchguard"]
 

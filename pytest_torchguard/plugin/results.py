@@ -36,7 +36,7 @@ class Results:
             from pytest_torchguard.policy import staleness
 
             self._extent = staleness.Extent()
-        self._guarded: set[str] = set()
+        self._guarded: dict[str, None] = {}  # a large set takes four times the memory
         self._numbers: dict[tuple[object, ...], int] = {}
         self.run = Run(faults=self._faults)
         self.unwatched = unwatched
@@ -68,7 +68,7 @@ class Results:
             return
         nodeid = report.nodeid
         if "passed" in news:
-            self._guarded.add(nodeid)
+            self._guarded[nodeid] = None
             if self._extent and news["passed"]:
                 self._extent.add_passed(nodeid)
             if len(news) == 1:

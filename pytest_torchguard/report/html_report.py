@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from importlib import resources
 from typing import Any
 
 from pytest_torchguard.model import Run
@@ -21,6 +20,8 @@ _SERIES = {
 
 
 def render_html(run: Run, settings: Settings) -> str:
+    from importlib import resources
+
     workers: dict[str, dict[str, Any]] = {}
     for sample in run.samples:
         worker = workers.setdefault(sample.worker, {"tests": [], "levels": {}, "steps": {}})

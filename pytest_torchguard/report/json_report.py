@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import platform
-from importlib import metadata
 
 from pytest_torchguard.model import Run, to_plain
 from pytest_torchguard.policy.settings import Settings
@@ -15,6 +13,9 @@ FORMAT = 1
 
 
 def _versions() -> dict[str, str]:
+    import platform
+    from importlib import metadata  # 2 MB that a watcher with no report to write does without
+
     versions = {"python": platform.python_version()}
     for name in "pytest-torchguard", "pytest", "torch":
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -12,7 +12,6 @@ from pytest_torchguard.policy.staleness import Extent
 from pytest_torchguard.policy.verdict import Policy
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
-from pytest_torchguard.report.junit import amend_junit
 from pytest_torchguard.report.message import message, printable
 from pytest_torchguard.report.summary import fault_lines, stale_lines
 from pytest_torchguard.shutdown.naming import Naming
@@ -94,6 +93,8 @@ def _amend_files(
     failing = [finding for finding in findings if policy.fails(finding)]
     if failing and brief.junit:
         with faults.contained("the JUnit report"):
+            from pytest_torchguard.report.junit import amend_junit
+
             amend_junit(brief.junit, failing, brief.settings)
     if failing and brief.last_failed:
         with faults.contained("the --lf cache"):
