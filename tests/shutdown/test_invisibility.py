@@ -67,6 +67,7 @@ def test_watcher_runs_none_of_the_projects_code(suite):
     result = suite.write(WATCHED + "def test_it(): pass").guarded("-pshadowing")
     assert "exit was clean" in result.output
     assert result.output.count("customized") == 1
+    assert result.report["versions"]["pytest"] == pytest.__version__
 
 
 def test_run_goes_on_unwatched_with_its_signals_if_the_fork_fails(suite):
