@@ -84,16 +84,16 @@ class WiderFixtures:
                     fixture.guarding = _together(fixture.guarding or guarding, guarding)
 
     def _wrap_finish(self, finish: Call) -> Call:
-        def wrapper(definition: Any, request: object) -> None:
+        def wrapper(definition: Any, *args: Any, **kwargs: Any) -> None:
             fixture = self._live.get(definition)
             if fixture is None or not self._ledger.scene.patches.active:
-                finish(definition, request)
+                finish(definition, *args, **kwargs)
                 return
             item = self._before_teardown()
             del self._live[definition]
             self._ledger.enter(fixture.tenure)
             try:
-                finish(definition, request)
+                finish(definition, *args, **kwargs)
             except BaseException:
                 fixture.failed = True
                 raise
