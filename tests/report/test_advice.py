@@ -87,3 +87,27 @@ def test_following_the_message_turns_the_run_green(suite, prelude, cases, remedy
     green = suite.write(prelude + mended).guarded("--torchguard-strict")
     assert green.status == 0
     assert len(green.findings) == (0 if remedy == "fix" else len(cases))
+
+
+def test_the_fix_begins_with_what_holds_the_leak(suite):
+    suite.write("""
+        import gc, multiprocessing
+        gc.disable()
+
+        def test_cycle():
+            cycle = [multiprocessing.Pool(1)]
+            cycle.append(cycle)
+
+        class TestSelf:
+            def test_attribute(self):
+                self.pool = multiprocessing.Pool(1)
+
+        class TestMended(TestSelf):
+            def teardown_method(self):
+                del self.pool
+    """)
+    found = suite.guarded().findings
+    assert {finding["owner"]["name"].partition("::")[2]: finding["fix"].split(". ")[0] for finding in found} == {
+        "test_cycle": "Break the cycle, or let go of it by hand",
+        "TestSelf::test_attribute": "Delete the attribute in teardown_method",
+    }
