@@ -119,7 +119,7 @@ class Activation:
             for item, guarding in self.guard.guarded.items():
                 if guarding.isolate and item.nodeid in farewell.tests:
                     farewell.isolated.append(item.nodeid)
-                if guarding.allow and (rules := tuple(rule for rule in guarding.allow if rule.kind in ("exit", "*"))):
+                if rules := tuple(rule for rule in guarding.allow if rule.kind in ("exit", "*")):
                     farewell.allow[item.nodeid] = rules
             with self._faults.contained("exit"):
                 self._clues.add_to(farewell)

@@ -75,7 +75,7 @@ class WiderFixtures:
             self._ledger.fixtures.append(tenure)
 
     def used_by(self, item: pytest.Item, guarding: Guarding | None, *, raised: bool) -> None:
-        used = internals.fixtures_used(item)
+        used = internals.fixtures_used(item) if self._live else ()
         for fixture in self._live.values():
             if fixture.name in used:
                 fixture.user_raised |= raised

@@ -94,6 +94,7 @@ class Guard:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
         node = request.node
+        # Each parameter of a test comes here, and `isinstance` is slow for an abstract class.
         if (self.case and node is self.case.item) or isinstance(node, pytest.Item) or not self._scene.patches.active:
             return (yield)
         with self._fixtures.setting_up(fixturedef, request):
@@ -129,8 +130,7 @@ class Guard:
         case.judged, item, tenure = True, case.item, case.tenure
         if len(item.own_markers) != case.marks:
             self._reread_marks(case)
-        if self.ledger.fixtures:
-            self._fixtures.used_by(item, case.guarding, raised=case.raised)
+        self._fixtures.used_by(item, case.guarding, raised=case.raised)
         if case.guarding and self.judge.is_suspicious(tenure):
             function, fixtures = getattr(item, "function", None), self._fixtures.names
             case.findings += self.judge.findings(tenure, case.guarding, function, item, fixtures, raised=case.raised)
@@ -176,8 +176,7 @@ class Guard:
         return report
 
     def _conclude(self, case: Case, teardown: pytest.TestReport) -> None:
-        if not case.judged:
-            self._judge(case)
+        self._judge(case)
         self.case, held = None, self._gate.held
         self.durations[case.tenure.owner.name] = case.duration
         news: Plain = {}

@@ -88,7 +88,7 @@ class Linux:
             return ""
 
     def children(self) -> list[int]:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a test has closed it
             if self._intact and not real.pread(self._children.fd, 1, 0):
                 return []
         return list(map(int, self._read(read_file, self._children_file).split()))
