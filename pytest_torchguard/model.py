@@ -64,6 +64,8 @@ class Finding:
     details: tuple[tuple[str, str], ...] = ()
     #: Why the finding is accepted.
     reason: str | None = None
+    #: What to do about it.
+    fix: str = ""
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -90,6 +92,7 @@ def to_plain(finding: Finding) -> Plain:
         "filled_at": finding.filled_at and finding.filled_at._asdict(),
         "details": dict(finding.details),
         "reason": finding.reason,
+        "fix": finding.fix,
     }
 
 
@@ -107,6 +110,7 @@ def from_plain(plain: Plain) -> Finding:
         filled_at=plain["filled_at"] and Frame(**plain["filled_at"]),
         details=tuple(plain["details"].items()),
         reason=plain["reason"],
+        fix=plain["fix"],
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from pytest_torchguard.blame.heap import reached
-from pytest_torchguard.system.places import Author, Places
+from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 from pytest_torchguard.trackers.base import Rank, Suspect
 from pytest_torchguard.trackers.births import Whole
 from pytest_torchguard.trackers.makers import LOADER
@@ -88,7 +88,7 @@ def _claim_batches(loader: Bundle, whole: Whole, loose: list[Bundle]) -> list[Bu
     return [each for each in loose if each not in claimed]
 
 
-def held_by(roots: Iterable[object], bundles: list[Bundle], places: Places | None) -> list[Bundle]:
+def held_by(roots: Iterable[object], bundles: list[Bundle], sources: SourceFiles | None) -> list[Bundle]:
     """The bundles that can be reached from these roots."""
     handles = {each: each.handles() for each in bundles}
     # Small numbers are everywhere. One counts only if the roots also hold the code that obtained it.
@@ -96,7 +96,7 @@ def held_by(roots: Iterable[object], bundles: list[Bundle], places: Places | Non
         each: {
             ("code", file, function)
             for file, _, function in each.lead.birth.stack
-            if places and places.author(file) is not Author.PLATFORM
+            if sources and sources.code_origin(file) is not CodeOrigin.PLATFORM
         }
         for each in bundles
         if any(_is_a(handle, "number") for handle in handles[each])

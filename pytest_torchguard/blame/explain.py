@@ -39,7 +39,7 @@ class _Inquiry:
         return owner.name if owner.type == "test" else f"{owner.type} {owner.name}"
 
     def _line(self, suspect: Suspect) -> str:
-        origin = self._ledger.scene.places.origin(suspect.birth.stack)
+        origin = self._ledger.scene.sources.origin(suspect.birth.stack)
         return f"{origin.file}:{origin.line} in {origin.function}" if origin else ""
 
     def _by(self, suspect: Suspect) -> str:

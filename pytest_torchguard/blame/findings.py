@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pytest_torchguard.blame.bundles import Bundle
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding, Owner, Resource, counted, in_bytes
-from pytest_torchguard.system.places import Places, RawFrame
+from pytest_torchguard.system.source_files import RawFrame, SourceFiles
 from pytest_torchguard.trackers.base import Facts, Rank
 from pytest_torchguard.trackers.makers import LOADER
 
@@ -60,7 +60,7 @@ def describe(bundle: Bundle, ledger: Ledger) -> Leak | None:
     return Leak(bundle, kind, bundle.lead.birth.stack, leads, resources, other_parts, doubt)
 
 
-def to_finding(leaks: list[Leak], owner: Owner, places: Places) -> Finding:
+def to_finding(leaks: list[Leak], owner: Owner, sources: SourceFiles) -> Finding:
     """One finding for leaks that are alike."""
     first = leaks[0]
     leads = [facts for leak in leaks for facts in leak.leads]
@@ -75,8 +75,8 @@ def to_finding(leaks: list[Leak], owner: Owner, places: Places) -> Finding:
         owner=owner,
         summary=_summary(leads),
         subject=leads[0].subject,
-        origin=places.origin(first.stack),
-        stack=places.frames(first.stack),
+        origin=sources.origin(first.stack),
+        stack=sources.frames(first.stack),
         resources=tuple(resource for leak in leaks for resource in leak.resources),
         holder=first.holder,
         details=tuple(details),

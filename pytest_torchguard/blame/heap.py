@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.handles import GRAPH, Reader, Readers
 
 Expander = Callable[[Any], Iterable[object]]
@@ -87,13 +87,13 @@ class Walk:
         skipped = () if atoms_matter else _ATOMS
         # Children are looked at one by one, and a list's come last first, so its newest item is found at once.
         queue: collections.deque[tuple[object, Iterable[object]]] = collections.deque([(None, roots)])
-        deadline, steps = real.monotonic() + seconds, 0
+        deadline, steps = unmocked.monotonic() + seconds, 0
         while queue:
             parent, children = queue.popleft()
             for item in children:
                 if id(type(item)) in skipped or id(item) in parents:
                     continue
-                if steps == limit or (steps % 1024 == 0 and real.monotonic() > deadline):
+                if steps == limit or (steps % 1024 == 0 and unmocked.monotonic() > deadline):
                     return
                 steps, parents[id(item)] = steps + 1, parent
                 read, expand = plans.get(id(type(item))) or self._plan(type(item))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from pytest_torchguard.model import Owner
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Facts, Suspect
 from pytest_torchguard.trackers.births import NOBODY, Tenure
 from pytest_torchguard.trackers.registry import TRACKERS, Registration
@@ -85,7 +85,7 @@ class Ledger:
     def enter(self, tenure: Tenure) -> None:
         self.poll()
         self._running.append(tenure)
-        self.scene.current, self.scene.runner = tenure, real.get_ident()
+        self.scene.current, self.scene.runner = tenure, unmocked.get_ident()
 
     def leave(self, tenure: Tenure, *, polled: bool = False) -> None:
         if not polled:
@@ -115,7 +115,7 @@ class Ledger:
         """What a module makes while it is imported is its own."""
         scene = self.scene
         outside = scene.current.owner.type not in ("test", "fixture")
-        if outside or self._polling or real.get_ident() != scene.runner:
+        if outside or self._polling or unmocked.get_ident() != scene.runner:
             return None
         tenure = Tenure(Owner("collection", f"import {module}"))
         self.enter(tenure)

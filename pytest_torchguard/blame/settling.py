@@ -14,8 +14,8 @@ from pytest_torchguard.blame.heap import are_young
 from pytest_torchguard.blame.holders import find_holder, in_users_globals
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding, Frame, Owner
-from pytest_torchguard.system.places import Author
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.source_files import CodeOrigin
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.activity import background_activity
 from pytest_torchguard.trackers.base import Rank, Suspect
 
@@ -112,21 +112,21 @@ class Settlement:
         return changed
 
     def _pass_to_fixtures(self) -> None:
-        places = self._scene.places
+        sources = self._scene.sources
         for fixture in self._ledger.fixtures:
             # The parts of an object that is gone are on their way out, or nobody's.
             candidates = [each for each in self._bundles if not each.whole or each.whole.ref() is not None]
-            held = held_by(fixture.roots(), candidates, places) if candidates else []
+            held = held_by(fixture.roots(), candidates, sources) if candidates else []
             threads = {id(part.birth) for each in held for part in each.parts}
             held += [e for e in self._bundles if e not in held and id(e.lead.birth.parent) in threads]
             self._remove(held)
             for part in (part for each in held for part in each.parts) if self._terms.final else ():
                 self._ledger.charge(part, fixture)
                 self.settled.append(part)
-        self._remove(held_by(self._terms.leftovers.permanent(), self._bundles, places))
+        self._remove(held_by(self._terms.leftovers.permanent(), self._bundles, sources))
 
     def _verdict(self, leak: Leak) -> Finding:
-        return self._terms.decide(to_finding([leak], self._terms.owner, self._scene.places))
+        return self._terms.decide(to_finding([leak], self._terms.owner, self._scene.sources))
 
     def _take_accepted(self) -> list[Leak]:
         """What is accepted costs no wait and no collection."""
@@ -136,8 +136,8 @@ class Settlement:
 
     def _outlast(self) -> list[Leak]:
         """Give everything its chance to go away, and return what counts as a leak all the same."""
-        start, leftovers = real.monotonic(), self._terms.leftovers
-        on_self = self._describe(held_by([leftovers.instance()], self._bundles, self._scene.places))
+        start, leftovers = unmocked.monotonic(), self._terms.leftovers
+        on_self = self._describe(held_by([leftovers.instance()], self._bundles, self._scene.sources))
         if on_self:
             leftovers.drop_instance()
         self._wait(start + min(_BRIEF_WAIT, self._terms.grace))
@@ -173,9 +173,9 @@ class Settlement:
             # Asked first: a thread that is found to have finished has done all that it will.
             worth_waiting = self._worth_waiting()
             progress |= self._refresh()
-            if not (worth_waiting and self._bundles and real.monotonic() < deadline):
+            if not (worth_waiting and self._bundles and unmocked.monotonic() < deadline):
                 return progress
-            real.sleep(pause)
+            unmocked.sleep(pause)
             pause = min(2 * pause, 0.02)
 
     def _collect(self) -> list[Leak]:
@@ -183,11 +183,11 @@ class Settlement:
         if not self._held():
             return []
         garbage: list[Leak] = []
-        me = real.get_ident()
+        me = unmocked.get_ident()
 
         def watch(leak: Leak) -> object:
             def gone(ref: object) -> None:
-                if real.get_ident() == me:  # another thread letting go of it just now is no collection
+                if unmocked.get_ident() == me:  # another thread letting go of it just now is no collection
                     garbage.append(leak)
 
             instance = leak.bundle.whole.ref() if leak.bundle.whole else None
@@ -198,7 +198,7 @@ class Settlement:
         # The young generations cost a hundredth. If the owner is among them, so is all that it has made.
         all_young = are_young(each.lead.birth.tenure for each in self._held())
         self._collect_generation(1)
-        if (left := self._held()) and not (all_young and in_users_globals(left, self._scene.places)):
+        if (left := self._held()) and not (all_young and in_users_globals(left, self._scene.sources)):
             self._collect_generation(2)
         del watches
         return garbage
@@ -224,7 +224,7 @@ class Settlement:
                 leak.bundle.whole.reported = True
         findings = []
         for verdict, group in alike.values():
-            finding = to_finding(group, self._terms.owner, self._scene.places)
+            finding = to_finding(group, self._terms.owner, self._scene.sources)
             finding = replace(finding, severity=verdict.severity, reason=verdict.reason)
             if verdict.severity != "accepted" and finding.holder is None:
                 with self._scene.faults.contained("kept by"):
@@ -233,15 +233,15 @@ class Settlement:
         return findings
 
     def _with_holder(self, finding: Finding, leaked: Bundle) -> Finding:
-        places = self._scene.places
-        holder = find_holder(leaked, places) if leaked.parts and "kept by" not in self._scene.faults else None
+        sources = self._scene.sources
+        holder = find_holder(leaked, sources) if leaked.parts and "kept by" not in self._scene.faults else None
         if holder is None:
             return finding
         filled_at = None
         if holder.author is not None and finding.origin and not self._is_own_code(finding.origin):
             filled_at = finding.origin
-        elif holder.author is Author.LIBRARY:
-            filled_at = places.innermost(leaked.lead.birth.stack, Author.LIBRARY)
+        elif holder.author is CodeOrigin.LIBRARY:
+            filled_at = sources.innermost(leaked.lead.birth.stack, CodeOrigin.LIBRARY)
         return replace(finding, holder=holder.path, filled_at=filled_at)
 
     def _is_own_code(self, frame: Frame) -> bool:
@@ -250,4 +250,4 @@ class Settlement:
             return True
         last = max(line or 0 for _, _, line in code.co_lines())
         nested = code.co_firstlineno <= frame.line <= last
-        return self._scene.places.short(code.co_filename) == frame.file and nested
+        return self._scene.sources.short(code.co_filename) == frame.file and nested

@@ -12,7 +12,7 @@ import pytest
 from pytest_torchguard.model import Finding, Owner
 from pytest_torchguard.plugin import internals
 from pytest_torchguard.plugin.judge import Judge, code_of
-from pytest_torchguard.policy.settings import Guarding
+from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.trackers.births import Tenure
 
@@ -23,7 +23,7 @@ _XUNIT = re.compile(r"_+(?:xunit|unittest)_(setup_module|setup_class|setUpClass)
 
 class _Fixture:
     #: What the guarded tests that used it allow, taken together.
-    guarding: Guarding | None = None
+    guarding: MarkOptions | None = None
     failed = user_raised = False
 
     def __init__(self, tenure: Tenure, definition: Any) -> None:
@@ -55,7 +55,7 @@ class WiderFixtures:
             module = vars(node.obj) if xunit[1] == "setup_module" else {}
             return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
         code = code_of(definition.func)
-        file = self._ledger.scene.places.short(code.co_filename) if code else definition.baseid
+        file = self._ledger.scene.sources.short(code.co_filename) if code else definition.baseid
         return Owner("fixture", f"{file}::{definition.argname}")
 
     @contextlib.contextmanager
@@ -74,7 +74,7 @@ class WiderFixtures:
         finally:
             self._ledger.fixtures.append(tenure)
 
-    def used_by(self, item: pytest.Item, guarding: Guarding | None, *, raised: bool) -> None:
+    def used_by(self, item: pytest.Item, guarding: MarkOptions | None, *, raised: bool) -> None:
         used = internals.fixtures_used(item) if self._live else ()
         for fixture in self._live.values():
             if fixture.name in used:
@@ -122,7 +122,7 @@ def _class_data(cls: type | None) -> list[object]:
     return list(vars(cls).values()) if cls else []
 
 
-def _together(first: Guarding, second: Guarding) -> Guarding:
+def _together(first: MarkOptions, second: MarkOptions) -> MarkOptions:
     if first == second:
         return second
     graces = [grace for grace in (first.grace, second.grace) if grace is not None]

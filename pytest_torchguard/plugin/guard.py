@@ -15,8 +15,8 @@ from pytest_torchguard.plugin.judge import Judge
 from pytest_torchguard.plugin.marks import guarding_of, names_leak_guard
 from pytest_torchguard.plugin.reports import Verdicts, add_explanation
 from pytest_torchguard.policy.errors import BadInput
-from pytest_torchguard.policy.settings import Guarding
-from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.trackers.base import Suspect
 from pytest_torchguard.trackers.births import Tenure
@@ -31,11 +31,10 @@ class Case:
     """One run of one test."""
 
     failed = raised = tearing_down = judged = False
-    duration = 0.0
     #: What function fixtures had made when the test's body began. Kept for `leak_guard` only.
     from_setup: frozenset[Suspect] = frozenset()
 
-    def __init__(self, item: pytest.Item, guarding: Guarding | None) -> None:
+    def __init__(self, item: pytest.Item, guarding: MarkOptions | None) -> None:
         self.item = item
         self.marks = len(item.own_markers)
         self.tenure = Tenure(Owner("test", item.nodeid))
@@ -44,7 +43,7 @@ class Case:
         self.raised_findings: list[Finding] = []
         self.guard(guarding)
 
-    def guard(self, guarding: Guarding | None) -> None:
+    def guard(self, guarding: MarkOptions | None) -> None:
         self.guarding = guarding
         self.tenure.guarded = guarding is not None
         self.tenure.cpu_only = guarding is not None and guarding.cpu_only
@@ -65,9 +64,8 @@ class Guard:
         self._verdicts = Verdicts(policy, self._scene.faults)
         config.pluginmanager.register(self.judge.timeouts)
         self.case: Case | None = None
-        #: The guarded tests that were collected, and every test that ran with its duration.
-        self.guarded: dict[pytest.Item, Guarding] = {}
-        self.durations: dict[str, float] = {}
+        #: The guarded tests that were collected.
+        self.guarded: dict[pytest.Item, MarkOptions] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -158,7 +156,6 @@ class Guard:
         case = self.case
         if case is None or case.item is not item:
             return report
-        case.duration += call.duration
         if call.excinfo is not None:
             case.raised = True
             self.judge.tracebacks.add(call.excinfo)
@@ -178,7 +175,6 @@ class Guard:
     def _conclude(self, case: Case, teardown: pytest.TestReport) -> None:
         self._judge(case)
         self.case, held = None, self._gate.held
-        self.durations[case.tenure.owner.name] = case.duration
         news: Plain = {}
         if case.guarding:
             news["passed"] = not case.failed and held is not None and held.outcome == "passed"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_torchguard.plugin import options
-from pytest_torchguard.plugin.foresight import marks_in_sight
+from pytest_torchguard.plugin.prescan import marks_in_sight
 
 if TYPE_CHECKING:
     from pytest_torchguard.plugin.activation import Activation
@@ -32,14 +32,13 @@ def _is_off(config: pytest.Config) -> bool:
 def _activate(config: pytest.Config) -> Activation:
     if _ACTIVATION not in config.stash:
         from pytest_torchguard.plugin.activation import Activation
+        from pytest_torchguard.plugin.startup import Start
 
-        if start := config.stash.get(_START, None):
-            folder, unwatched = start.folder, start.unwatched
-        elif _START in config.stash:
-            folder, unwatched = None, "the marks could not be seen before collection. Pass --torchguard"
+        if _START in config.stash:
+            unwatched = "the marks could not be seen before collection. Pass --torchguard"
         else:
-            folder, unwatched = None, "the plugin was loaded by pytest_plugins. Pass -p torchguard"
-        config.stash[_ACTIVATION] = Activation(config, folder, unwatched)
+            unwatched = "the plugin was loaded by pytest_plugins. Pass -p torchguard"
+        config.stash[_ACTIVATION] = Activation(config, config.stash.get(_START, None) or Start(unwatched=unwatched))
     return config.stash[_ACTIVATION]
 
 
@@ -72,7 +71,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
         neutralise(config.option)
     status = yield
     if _ACTIVATION in config.stash:
-        config.stash[_ACTIVATION].take_leave(int(status or 0))
+        config.stash[_ACTIVATION].watcher.finish(int(status or 0))
     return status
 
 
@@ -95,7 +94,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
     if not _is_off(config):  # only the workers will see the marks
-        _activate(config).watch_workers(specs)
+        _activate(config).watcher.watch_workers(specs)
 
 
 @pytest.hookimpl(tryfirst=True)

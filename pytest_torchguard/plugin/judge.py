@@ -20,8 +20,8 @@ from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.model import Finding
 from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.plugin.tracebacks import Tracebacks
-from pytest_torchguard.policy.settings import Guarding
-from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.trackers.births import Tenure
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Judge:
         with self._scene.faults.contained(_BLAME), self.timeouts.paused(), _undisturbed():
             yield
 
-    def terms(self, tenure: Tenure, guarding: Guarding) -> Terms:
+    def terms(self, tenure: Tenure, guarding: MarkOptions) -> Terms:
         from pytest_torchguard.blame.settling import Leftovers, Terms
 
         grace = self.policy.settings.grace if guarding.grace is None else guarding.grace
@@ -79,7 +79,7 @@ class Judge:
     def findings(
         self,
         tenure: Tenure,
-        guarding: Guarding,
+        guarding: MarkOptions,
         function: object,
         item: pytest.Item | None,
         live_fixtures: Collection[str],

@@ -13,7 +13,7 @@ import pytest
 from pytest_torchguard.blame.settling import Settlement, Terms
 from pytest_torchguard.model import Finding, in_bytes
 from pytest_torchguard.plugin.guard import Case, Guard
-from pytest_torchguard.policy.settings import Guarding
+from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.report.message import messages
 from pytest_torchguard.trackers.base import Suspect
 from pytest_torchguard.trackers.births import Tenure
@@ -57,7 +57,7 @@ class _Checks:
         self._case = case
 
     def _terms(self) -> Terms:
-        return self._judge.terms(self._case.tenure, self._case.guarding or Guarding())
+        return self._judge.terms(self._case.tenure, self._case.guarding or MarkOptions())
 
     @contextlib.contextmanager
     def _part_of_the_test(self) -> Iterator[Tenure]:

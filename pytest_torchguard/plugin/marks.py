@@ -9,11 +9,11 @@ import pytest
 from pytest_torchguard.plugin.internals import running_config
 from pytest_torchguard.policy.errors import BadInput, did_you_mean
 from pytest_torchguard.policy.rules import Rule, parse_rules
-from pytest_torchguard.policy.settings import Guarding, Settings, parse_seconds
+from pytest_torchguard.policy.settings import MarkOptions, Settings, parse_seconds
 
 _SWITCHES = ("cpu_only", "isolate", "enabled")
 _ARGUMENTS = ("allow", "reason", "grace", *_SWITCHES)
-_PLAIN = Guarding()
+_PLAIN = MarkOptions()
 
 
 def decorator() -> pytest.MarkDecorator:
@@ -28,7 +28,7 @@ def names_leak_guard(item: pytest.Item) -> bool:
     return "leak_guard" in getattr(item, "fixturenames", ())
 
 
-def guarding_of(item: pytest.Item, settings: Settings) -> Guarding | None:
+def guarding_of(item: pytest.Item, settings: Settings) -> MarkOptions | None:
     """What the marks on a test, its class and its module say. None if it is not guarded."""
     marks = list(item.iter_markers_with_node("torchguard"))
     if not (marks or settings.guard_all or names_leak_guard(item)):
@@ -46,7 +46,7 @@ def guarding_of(item: pytest.Item, settings: Settings) -> Guarding | None:
     if marks and not marks[0][1].kwargs.get("enabled", True):
         return None
     grace = closest.get("grace")
-    return Guarding(
+    return MarkOptions(
         allow=tuple(allow),
         grace=None if grace is None else parse_seconds(grace, item.nodeid),
         cpu_only=bool(closest.get("cpu_only")),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from pytest_torchguard.model import Finding
-from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.report.message import headline, messages, printable
 from pytest_torchguard.system.faults import Faults
 

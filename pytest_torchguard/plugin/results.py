@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
@@ -10,36 +9,34 @@ import pytest
 
 from pytest_torchguard.model import KINDS, Plain, Run, Sample, from_plain
 from pytest_torchguard.plugin.options import flags_given
-from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.plugin.watching import WatcherLink
+from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.summary import fault_lines, summary
-from pytest_torchguard.shutdown.records import Folder
 from pytest_torchguard.system.faults import Faults
 
 if TYPE_CHECKING:
-    from pytest_torchguard.policy.staleness import Extent
+    from pytest_torchguard.policy.staleness import RunCoverage
 
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Results:
-    def __init__(self, config: pytest.Config, policy: Policy, folder: Folder | None, unwatched: str) -> None:
-        """`folder` is the watcher's. If there is none, `unwatched` says why."""
+    def __init__(self, config: pytest.Config, policy: Policy, watcher: WatcherLink) -> None:
         self._config = config
         self._policy = policy
         self._settings = policy.settings
-        self._folder = folder
+        self._watcher = watcher
         self._faults = Faults()
-        self._extent: Extent | None = None
+        self._coverage: RunCoverage | None = None
         if policy.baseline:
             from pytest_torchguard.policy import staleness
 
-            self._extent = staleness.Extent()
+            self._coverage = staleness.RunCoverage()
         self._guarded: dict[str, None] = {}  # a large set takes four times the memory
         self._numbers: dict[tuple[object, ...], int] = {}
         self.run = Run(faults=self._faults)
-        self.unwatched = unwatched
         self.local_news: Callable[[], Plain] = dict
         write_reports(self.run, self._settings)  # so that not even a crash leaves the last run's
 
@@ -52,16 +49,14 @@ class Results:
         for finding in [finding for finding in findings if finding.identity not in known]:
             numbers[finding.identity] = len(self.run.findings)
             self.run.findings.append(finding)
-            if self._folder and (self._settings.json or self._settings.html):
-                with contextlib.suppress(OSError):  # only needed if this process crashes
-                    self._folder.post("findings", finding)
+            self._watcher.send_finding(finding)
         known.update(numbers)
         return [known[finding.identity] for finding in findings]
 
     def _take_closing(self, news: Plain) -> None:
         self._take(news)
-        if self._extent:
-            self._extent.add_closing_news(news)
+        if self._coverage:
+            self._coverage.add_closing_news(news)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when != "teardown" or not (news := vars(report).pop("torchguard", None)):
@@ -69,8 +64,9 @@ class Results:
         nodeid = report.nodeid
         if "passed" in news:
             self._guarded[nodeid] = None
-            if self._extent and news["passed"]:
-                self._extent.add_passed(nodeid)
+            self._watcher.guarded_test_ran()
+            if self._coverage and news["passed"]:
+                self._coverage.add_passed(nodeid)
             if len(news) == 1:
                 return
         numbers = self._take(news)
@@ -84,10 +80,6 @@ class Results:
             raise pytest.UsageError(output["torchguard_bad_input"])
         self._take_closing(output.get("torchguard", {}))
 
-    @property
-    def any_guarded_ran(self) -> bool:
-        return bool(self._guarded)
-
     @pytest.hookimpl(wrapper=True, trylast=True)  # after the last teardown, before the terminal's summary
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
         try:
@@ -99,17 +91,16 @@ class Results:
         run, settings = self.run, self._settings
         self._take_closing(self.local_news())
         run.guarded, run.complete = len(self._guarded), session.exitstatus in _RAN_TO_ITS_END
-        if run.guarded and self._extent:
+        if run.guarded and self._coverage:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained("the baseline"):
-                run.stale = self._extent.reconcile(self._policy, run.findings, kinds)
+                run.stale = self._coverage.reconcile(self._policy, run.findings, kinds)
         write_reports(run, settings)
         strict = settings.strict and bool(run.stale or run.faults)
         if session.exitstatus == pytest.ExitCode.OK and (strict or any(map(self._policy.fails, run.findings))):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if self._folder:
-            with self._faults.contained("exit"):
-                self._folder.post("run", (run, self._extent))
+        with self._faults.contained("exit"):
+            self._watcher.send_run(run, self._coverage)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         run, lines = self.run, []
@@ -124,7 +115,7 @@ class Results:
             with self._faults.contained("annotations"):
                 lines += annotation_lines(run.findings, self._settings)
             lines += fault_lines(run.faults)
-            if self.unwatched:
-                lines.append(f"torchguard: interpreter exit was not watched: {self.unwatched}")
+            if self._watcher.unwatched:
+                lines.append(f"torchguard: interpreter exit was not watched: {self._watcher.unwatched}")
         for line in lines:
             terminalreporter.write_line(line)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 
 
 class Timeouts:
@@ -17,7 +17,7 @@ class Timeouts:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
-        self._running = item, settings, real.monotonic() + settings.timeout
+        self._running = item, settings, unmocked.monotonic() + settings.timeout
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_cancel_timer(self) -> None:
@@ -25,7 +25,7 @@ class Timeouts:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        if self._running is None or (left := self._running[2] - real.monotonic()) <= 0:
+        if self._running is None or (left := self._running[2] - unmocked.monotonic()) <= 0:
             yield
             return
         item, settings, _ = self._running

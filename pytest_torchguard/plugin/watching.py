@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import os
 import shlex
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_torchguard.plugin.internals import last_failed_file
-from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.shutdown.records import Brief, Folder
+from pytest_torchguard.blame.ledger import Ledger
+from pytest_torchguard.model import Finding, Run
+from pytest_torchguard.plugin.internals import extend_worker_exit_time, last_failed_file
+from pytest_torchguard.plugin.replaying import Replaying
+from pytest_torchguard.policy.settings import MarkOptions, Settings
+from pytest_torchguard.policy.staleness import RunCoverage
+from pytest_torchguard.shutdown.clues import Clues
+from pytest_torchguard.shutdown.leaving import take_leave
+from pytest_torchguard.shutdown.records import Brief, Farewell, Folder
 from pytest_torchguard.system import linux
+from pytest_torchguard.system.faults import Faults
 
+_SECONDS_TO_END_A_HANG = 15
 _RUNS_NO_TESTS = ("collectonly", "help", "version", "showfixtures", "show_fixtures_per_test", "markers")
 _DEBUGGERS = ("pydevd", "_pydevd_bundle", "debugpy")
 # Options that select tests, spread them or write reports, which a command to reproduce leaves out.
@@ -84,11 +94,94 @@ def brief_for(config: pytest.Config, settings: Settings) -> Brief:
     )
 
 
-def watch_workers(specs: Sequence[Any], folder: Folder) -> str:
-    """Returns why some are not watched, if any."""
-    from pytest_torchguard.shutdown.launch import worker_command
+class WatcherLink:
+    """What this pytest process tells its watcher. Without a watcher, every method does nothing."""
 
-    local = [spec for spec in specs if spec.popen and not spec.via]
-    for spec in local:
-        spec.python = f"{shlex.join(worker_command(folder))} {spec.python or shlex.quote(sys.executable)}"
-    return "" if len(local) == len(specs) else "an xdist worker is remote"
+    def __init__(
+        self, config: pytest.Config, settings: Settings, faults: Faults, folder: Folder | None, unwatched: str
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        self._faults = faults
+        self._folder = folder
+        #: Why exit is not watched, or not in every process. Empty if it is.
+        self.unwatched = unwatched
+        #: The watcher's pid. It adopts the orphans of the tests.
+        self.pid = os.getppid() if folder else None
+        self._order = folder.last("order") if folder else None
+        self._is_worker = hasattr(config, "workerinput")
+        self._clues: Clues | None = None
+        self._guarded: Mapping[pytest.Item, MarkOptions] = {}
+        self._any_guarded_ran = False
+        self._durations: dict[str, float] = collections.defaultdict(float)
+        self._farewell: Farewell | None = None
+        if self._order:
+            config.pluginmanager.register(Replaying(self._order))
+        elif folder and not self._is_worker:
+            with contextlib.suppress(OSError):  # a full disk: the end of the run will tell
+                folder.post("brief", brief_for(config, settings))
+
+    def watch_workers(self, specs: Sequence[Any]) -> None:
+        if self._folder is None:
+            return
+        from pytest_torchguard.shutdown.launch import worker_command
+
+        local = [spec for spec in specs if spec.popen and not spec.via]
+        for spec in local:
+            spec.python = f"{shlex.join(worker_command(self._folder))} {spec.python or shlex.quote(sys.executable)}"
+        self.unwatched = "" if len(local) == len(specs) else "an xdist worker is remote"
+
+    def gather_evidence(self, ledger: Ledger) -> None:
+        if self._folder:
+            self._clues = Clues(ledger)
+
+    def set_guarded_tests(self, guarded: Mapping[pytest.Item, MarkOptions]) -> None:
+        self._guarded = guarded
+
+    def guarded_test_ran(self) -> None:
+        self._any_guarded_ran = True
+
+    def send_finding(self, finding: Finding) -> None:
+        """The watcher needs it only if this process dies before `send_run`."""
+        if self._folder and (self._settings.json or self._settings.html):
+            with contextlib.suppress(OSError):
+                self._folder.post("findings", finding)
+
+    def send_run(self, run: Run, coverage: RunCoverage | None) -> None:
+        if self._folder:
+            self._folder.post("run", (run, coverage))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._clues:
+            self._durations[report.nodeid] += report.duration
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        if self._folder and self._any_guarded_ran:
+            extend_worker_exit_time(self._config, self._settings.exit_timeout + _SECONDS_TO_END_A_HANG)
+        result = yield
+        # A worker can't know whether another has run a guarded test.
+        if self._folder and (self._any_guarded_ran or self._order or (self._guarded and self._is_worker)):
+            self._farewell = self._write_farewell(session)
+        return result
+
+    def _write_farewell(self, session: pytest.Session) -> Farewell:
+        farewell = Farewell(0, self._settings.exit_timeout)
+        if self._clues:
+            farewell.tests = dict(self._durations)
+            farewell.files = list(dict.fromkeys(item.nodeid.partition("::")[0] for item in session.items))
+            for item, options in self._guarded.items():
+                if options.isolate and item.nodeid in farewell.tests:
+                    farewell.isolated.append(item.nodeid)
+                if rules := tuple(rule for rule in options.allow if rule.kind in ("exit", "*")):
+                    farewell.allow[item.nodeid] = rules
+            with self._faults.contained("exit"):
+                self._clues.add_to(farewell)
+        return farewell
+
+    def finish(self, status: int) -> None:
+        if self._folder and self._farewell:
+            self._farewell.status = 0 if self._is_worker else status & 0xFF
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()  # after `pytest | head` this fails, and pytest will choose another status
+                take_leave(self._folder, self._farewell)

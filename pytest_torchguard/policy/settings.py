@@ -36,7 +36,7 @@ class Settings(NamedTuple):
         return frozenset(KINDS if "*" in bare else bare)
 
 
-class Guarding(NamedTuple):
+class MarkOptions(NamedTuple):
     """What the marks say about one guarded test."""
 
     allow: tuple[Rule, ...] = ()

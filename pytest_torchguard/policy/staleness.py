@@ -10,11 +10,11 @@ from pathlib import Path
 
 from pytest_torchguard.model import Finding, Owner, Plain
 from pytest_torchguard.policy.baseline import ANYONE, NO_FILE, Baseline, Entry, entry_for, owner_key
-from pytest_torchguard.policy.verdict import RECORDED, Policy
+from pytest_torchguard.policy.policy import RECORDED, Policy
 
 
 @dataclass
-class Extent:
+class RunCoverage:
     """How much of the suite a run covered. All names are without parameter ids."""
 
     #: For each test function, how many cases it has, selected or not.

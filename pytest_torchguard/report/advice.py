@@ -73,7 +73,7 @@ _FIXES = {
 
 def fix_for(finding: Finding) -> str:
     details = dict(finding.details)
-    fix = details.get("fix") or _FIXES.get(finding.subject, "")
+    fix = finding.fix or _FIXES.get(finding.subject, "")
     if "reference cycle" in details.get("only warns", ""):
         return f"Break the cycle, or let go of it by hand. {fix}"
     if finding.holder and finding.holder.startswith("the test's `self`"):

@@ -6,8 +6,8 @@ import collections
 from collections.abc import Iterator
 
 from pytest_torchguard.model import Finding, Run, counted
+from pytest_torchguard.policy.policy import FAILED_ANYWAY
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.policy.verdict import FAILED_ANYWAY
 from pytest_torchguard.report.message import message, place, printable
 
 _GROUPS_SHOWN = 10

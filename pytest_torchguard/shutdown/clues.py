@@ -8,7 +8,7 @@ from types import FunctionType, MethodType
 
 from pytest_torchguard.blame.ledger import Ledger
 from pytest_torchguard.shutdown.records import Clue, Farewell
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.births import NOBODY, Birth
 
 
@@ -36,13 +36,13 @@ class Clues:
         # An import inside a test needs that test, which only a replay can name.
         if birth is None or birth.tenure is NOBODY or birth.tenure.owner.name.startswith("import "):
             return None
-        places = self._ledger.scene.places
-        return Clue(birth.tenure.owner, places.origin(birth.stack), places.frames(birth.stack))
+        sources = self._ledger.scene.sources
+        return Clue(birth.tenure.owner, sources.origin(birth.stack), sources.frames(birth.stack))
 
     def add_to(self, farewell: Farewell) -> None:
         scene = self._ledger.scene
         farewell.callbacks = {key: self._clue(birth) for key, birth in self._callbacks.items()}
-        for thread in real.threads():
+        for thread in unmocked.threads():
             if not thread.daemon and thread.ident and (clue := self._clue(scene.births.of_threads.get(thread))):
                 farewell.threads[thread.ident] = clue
         left = [suspect.birth for suspect in self._ledger.alive(self._ledger.known())]

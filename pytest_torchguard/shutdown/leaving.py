@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from pytest_torchguard.shutdown.records import Farewell, Folder
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 
 
 def dump_signal() -> int:
@@ -19,10 +19,10 @@ def dump_signal() -> int:
 
 def take_leave(folder: Folder, farewell: Farewell) -> None:
     folder.post("farewell", farewell)
-    pid = real.getpid()
+    pid = unmocked.getpid()
 
     def exit_begins() -> None:
-        if real.getpid() != pid:
+        if unmocked.getpid() != pid:
             return
         try:
             faulthandler.register(dump_signal(), folder.open_to_append("stacks"))
@@ -39,7 +39,7 @@ def take_leave(folder: Folder, farewell: Farewell) -> None:
 
 def _record_ignored_errors(fd: int) -> None:
     # These run while the interpreter empties its modules, so they use no global and no builtin.
-    write, identity, text, anything = real.write, id, str, BaseException
+    write, identity, text, anything = unmocked.write, id, str, BaseException
     unraisable_hook, except_hook = sys.unraisablehook, sys.excepthook
 
     def record(at_exit_callback: bool, error: Any, traceback: Any, callback: object) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pytest_torchguard.model import SESSION, Finding, Owner, Resource, counted
 from pytest_torchguard.policy.baseline import owner_key
-from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.shutdown.outcome import Outcome
 from pytest_torchguard.shutdown.records import Farewell, Order
 from pytest_torchguard.shutdown.replay import OutOfTime, Replayer
@@ -21,7 +21,7 @@ _START_UP = Owner("collection", "a conftest.py or a plugin")
 def _finding(symptom: Symptom, owner: Owner, *details: tuple[str, str]) -> Finding:
     signature, clue = symptom.signature, symptom.clue
     output = ("stacks" if signature is HANG else "output", symptom.output)
-    rows = (output, ("meaning", signature.meaning), *details, ("fix", signature.fix))
+    rows = (output, ("meaning", signature.meaning), *details)
     return Finding(
         kind="exit",
         severity="warn" if signature is SLOW else "fail",
@@ -32,6 +32,7 @@ def _finding(symptom: Symptom, owner: Owner, *details: tuple[str, str]) -> Findi
         stack=clue.stack if clue else (),
         resources=(Resource("exit", signature.name),),
         details=tuple(row for row in rows if row[1]),
+        fix=signature.fix,
     )
 
 
@@ -46,7 +47,7 @@ class Naming:
     def findings(self, outcomes: list[Outcome]) -> list[Finding]:
         ended = [(outcome, outcome.farewell) for outcome in outcomes if outcome.farewell]
         for outcome, farewell in ended:
-            for symptom in symptoms(outcome, self._replayer.places):
+            for symptom in symptoms(outcome, self._replayer.sources):
                 self._keep(symptom, farewell, self._name(symptom, farewell))
         with contextlib.suppress(OutOfTime):
             for _, farewell in ended if self._replays else ():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pytest_torchguard.model import Frame, Owner
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 
 #: Tells a new interpreter its folder. It is removed at once, so that no nested pytest run takes it up.
 FOLDER_VARIABLE = "_PYTEST_TORCHGUARD_FOLDER"
@@ -79,16 +79,16 @@ class Folder:
         return f"{self.path}/{name}"
 
     def open_to_append(self, name: str) -> int:
-        return real.open(self.file(name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        return unmocked.open(self.file(name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
     def post(self, name: str, record: object) -> None:
         data = memoryview(pickle.dumps(record))
         fd = self.open_to_append(name)
         try:
             while data:
-                data = data[real.write(fd, data) :]
+                data = data[unmocked.write(fd, data) :]
         finally:
-            real.close(fd)
+            unmocked.close(fd)
 
     def read(self, name: str) -> list[Any]:
         """Each record that was posted whole."""

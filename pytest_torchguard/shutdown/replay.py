@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pytest_torchguard.shutdown.records import Brief, Folder, Order
 from pytest_torchguard.shutdown.signatures import SLOW, Symptom, symptoms
 from pytest_torchguard.shutdown.supervision import Supervisor, stop_trees
-from pytest_torchguard.system.places import Places
-from pytest_torchguard.system.real import read_file
+from pytest_torchguard.system.source_files import SourceFiles
+from pytest_torchguard.system.unmocked import read_file
 
 
 class OutOfTime(Exception):
@@ -25,7 +25,7 @@ class Replayer:
         self._supervisor = supervisor
         self._brief = brief
         self._say = say
-        self.places = Places(str(brief.settings.root))
+        self.sources = SourceFiles(str(brief.settings.root))
         self.count = 0
         self.seconds_left = brief.settings.bisect_budget
 
@@ -73,7 +73,7 @@ class Replayer:
         seconds = time.monotonic() - start
         self.seconds_left -= seconds if limit is None else 0
         self.count += 1
-        found = [symptom for symptom in symptoms(outcome, self.places) if symptom.signature is not SLOW]
+        found = [symptom for symptom in symptoms(outcome, self.sources) if symptom.signature is not SLOW]
         result = "bad exit" if found else "clean" if outcome.farewell else "did not finish"
         self._say(f"torchguard: replay {self.count}: {what}: {result} ({seconds:.1f} s)")
         if outcome.disturbed:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_torchguard.shutdown.outcome import IgnoredError, Outcome
 from pytest_torchguard.shutdown.records import Clue, Farewell
-from pytest_torchguard.system.places import Places
+from pytest_torchguard.system.source_files import SourceFiles
 
 _SLOW_SECONDS = 10
 _LINES_SHOWN = 6
@@ -83,11 +83,11 @@ class Symptom(NamedTuple):
     fatal: bool = False
 
 
-def symptoms(outcome: Outcome, places: Places) -> list[Symptom]:
+def symptoms(outcome: Outcome, sources: SourceFiles) -> list[Symptom]:
     farewell = outcome.farewell
     if farewell is None or outcome.disturbed:
         return []
-    found = [*_ending(outcome, farewell), *_ignored_errors(outcome, farewell, places)]
+    found = [*_ending(outcome, farewell), *_ignored_errors(outcome, farewell, sources)]
     if not found and outcome.seconds > _SLOW_SECONDS:
         found.append(Symptom(SLOW, f"interpreter exit took {outcome.seconds:.0f} s", (SLOW.name,)))
     return list({(symptom.key, symptom.clue): symptom for symptom in found}.values())
@@ -132,7 +132,7 @@ def _hang_clues(stacks: str, farewell: Farewell) -> list[Clue]:
     return [clue] if clue and main[-1][1] != "_exit_function" else []
 
 
-def _ignored_errors(outcome: Outcome, farewell: Farewell, places: Places) -> Iterator[Symptom]:
+def _ignored_errors(outcome: Outcome, farewell: Farewell, sources: SourceFiles) -> Iterator[Symptom]:
     for error in outcome.errors:
         clue = _error_clue(error, farewell)
         # An executor's finalizer has no `self`, and is known only by its file.
@@ -142,7 +142,7 @@ def _ignored_errors(outcome: Outcome, farewell: Farewell, places: Places) -> Ite
         where = "an atexit callback" if error.at_exit_callback else "a finalizer"
         message = error.message.partition("\n")[0]
         summary = f"an error was ignored at exit, in {where}: {error.type}{message and ': '}{message}"
-        frames = [f"{places.short(file)}:{line} in {name}" for file, line, name, _ in error.frames]
+        frames = [f"{sources.short(file)}:{line} in {name}" for file, line, name, _ in error.frames]
         key = IGNORED.name, error.type, *frames[-1:]
         yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), clue)
 

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from pytest_torchguard.model import Finding, Run
-from pytest_torchguard.policy.staleness import Extent
-from pytest_torchguard.policy.verdict import Policy
+from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.staleness import RunCoverage
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.message import message, printable
@@ -36,7 +36,7 @@ def conclude(supervisor: Supervisor, folder: Folder, outcome: Outcome) -> int:
     brief: Brief | None = folder.last("brief")
     if brief is None:
         return outcome.status
-    run, extent = folder.last("run") or (None, None)
+    run, coverage = folder.last("run") or (None, None)
     if run is None:  # pytest died in mid-run
         write_reports(Run(findings=folder.read("findings")), brief.settings)
     if run is None or outcome.farewell is None or outcome.disturbed:
@@ -51,7 +51,7 @@ def conclude(supervisor: Supervisor, folder: Folder, outcome: Outcome) -> int:
     findings = naming.findings([*workers, outcome])
     failing = [finding for finding in findings if policy.fails(finding)]
 
-    stale = _amend_files(brief, policy, findings, extent, faults)
+    stale = _amend_files(brief, policy, findings, coverage, faults)
     run.findings += findings
     run.stale += stale
     run.exit = "bad" if any(finding.subject != "slow" for finding in findings) else "clean"
@@ -87,7 +87,7 @@ def _last_line(run: Run, findings: list[Finding], failing: list[Finding]) -> str
 
 
 def _amend_files(
-    brief: Brief, policy: Policy, findings: list[Finding], extent: Extent | None, faults: Faults
+    brief: Brief, policy: Policy, findings: list[Finding], coverage: RunCoverage | None, faults: Faults
 ) -> list[str]:
     """Bring JUnit, the --lf cache and the baseline up to date, and return the stale exit entries."""
     failing = [finding for finding in findings if policy.fails(finding)]
@@ -100,7 +100,7 @@ def _amend_files(
         with faults.contained("the --lf cache"):
             _mark_failed(brief.last_failed, [f.owner.name for f in failing if f.owner.type == "test"])
     with faults.contained("the baseline"):
-        return extent.reconcile(policy, findings, ["exit"]) if extent else []
+        return coverage.reconcile(policy, findings, ["exit"]) if coverage else []
     return []
 
 

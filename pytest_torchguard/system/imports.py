@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.patching import Patches
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 
 CHECK = "import tracking"
 
@@ -42,12 +42,12 @@ class Imports:
 
         def looked_for(spec: object, name: str, *args: object, **kwargs: object) -> None:
             if spec is not None and name in locks and name not in sys.modules and (end := begin(name)):
-                endings[name, real.get_ident()] = end
+                endings[name, unmocked.get_ident()] = end
 
         def unlocked(result: None, lock: Any, *exc_info: object) -> None:
             if lock._name in self._waiting:
                 self._announce(lock._name)
-            if endings and (end := endings.pop((lock._name, real.get_ident()), None)):
+            if endings and (end := endings.pop((lock._name, unmocked.get_ident()), None)):
                 end()
 
         self._patches.after(CHECK, bootstrap._ModuleLockManager, "__exit__", unlocked)

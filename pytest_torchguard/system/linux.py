@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from pytest_torchguard.system.backend import ProcessInfo
-from pytest_torchguard.system.real import OwnDescriptor, exists, read_file, real
+from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
 
 T = TypeVar("T")
 FD_FOLDER = "/proc/self/fd"
 
 
 def available() -> bool:
-    return sys.platform == "linux" and exists(f"/proc/self/task/{real.getpid()}/children")
+    return sys.platform == "linux" and exists(f"/proc/self/task/{unmocked.getpid()}/children")
 
 
 class Linux:
@@ -27,7 +27,7 @@ class Linux:
     def __init__(self) -> None:
         self._ticks = os.sysconf("SC_CLK_TCK")
         self._clock = time.CLOCK_BOOTTIME
-        self._children_file = f"/proc/self/task/{real.getpid()}/children"
+        self._children_file = f"/proc/self/task/{unmocked.getpid()}/children"
         # Each poll asks these two, and looking up their paths would double its cost.
         self._children = OwnDescriptor(self._children_file)
         self._spare = OwnDescriptor(FD_FOLDER)
@@ -42,7 +42,7 @@ class Linux:
     @contextlib.contextmanager
     def descriptor_to_spare(self) -> Iterator[None]:
         try:
-            real.close(real.open(FD_FOLDER, os.O_RDONLY))
+            unmocked.close(unmocked.open(FD_FOLDER, os.O_RDONLY))
             exhausted = False
         except OSError as error:
             exhausted = error.errno == errno.EMFILE
@@ -65,7 +65,7 @@ class Linux:
 
     def is_quiet(self) -> bool:
         try:
-            return self._spare.size() == self._counted and self._intact and not real.pread(self._children.fd, 1, 0)
+            return self._spare.size() == self._counted and self._intact and not unmocked.pread(self._children.fd, 1, 0)
         except Exception:  # a test has closed it, or torch's SIGCHLD handler has raised
             return False
 
@@ -74,22 +74,22 @@ class Linux:
         if size is None:
             self._intact = False
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
-        self._counted = size or len(self._read(real.listdir, FD_FOLDER)) - 1
+        self._counted = size or len(self._read(unmocked.listdir, FD_FOLDER)) - 1
         return self._counted
 
     def descriptors(self) -> set[int]:
         """It includes the descriptor that did the listing, which is closed by now."""
-        return set(map(int, self._read(real.listdir, FD_FOLDER)))
+        return set(map(int, self._read(unmocked.listdir, FD_FOLDER)))
 
     def target(self, fd: int) -> str:
         try:
-            return real.readlink(f"{FD_FOLDER}/{fd}")
+            return unmocked.readlink(f"{FD_FOLDER}/{fd}")
         except OSError:
             return ""
 
     def children(self) -> list[int]:
         with contextlib.suppress(OSError):  # a test has closed it
-            if self._intact and not real.pread(self._children.fd, 1, 0):
+            if self._intact and not unmocked.pread(self._children.fd, 1, 0):
                 return []
         return list(map(int, self._read(read_file, self._children_file).split()))
 
@@ -113,11 +113,11 @@ class Linux:
         return line.replace(b"\0", b" ").decode(errors="replace").strip()
 
     def now(self) -> tuple[float, float]:
-        tick = int(real.clock_gettime(self._clock) * self._ticks)
+        tick = int(unmocked.clock_gettime(self._clock) * self._ticks)
         return tick, tick + 1
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
-        names = self._read(real.listdir, "/dev/shm") if exists("/dev/shm") else []
+        names = self._read(unmocked.listdir, "/dev/shm") if exists("/dev/shm") else []
         paths = [f"/dev/shm/{name}" for name in names if name.startswith(prefixes)]
         mapped = set(self._read(read_file, "/proc/self/maps").split()) if paths else set()
         return [path for path in paths if path.encode() not in mapped]

@@ -8,7 +8,7 @@ import stat
 import psutil
 
 from pytest_torchguard.system.backend import ProcessInfo
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 
 # psutil's start time is the boot time, cut to a second, plus whole clock ticks.
 _ROUNDING = 1.1
@@ -39,7 +39,7 @@ class Portable:
 
     def target(self, fd: int) -> str:
         try:
-            status = real.fstat(fd)
+            status = unmocked.fstat(fd)
         except OSError:
             return ""
         if stat.S_ISSOCK(status.st_mode):
@@ -72,7 +72,7 @@ class Portable:
         return ""
 
     def now(self) -> tuple[float, float]:
-        now = real.time()
+        now = unmocked.time()
         return now - _ROUNDING, now + _ROUNDING
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:

@@ -7,7 +7,7 @@ import threading
 import traceback
 from types import FrameType
 
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.scene import Scene
 
 
@@ -38,9 +38,9 @@ def background_activity(scene: Scene, *, parts: bool = True) -> bool:
     Without `parts`, the service threads of pools, loaders and the like do not count.
     """
     frames = sys._current_frames()
-    del frames[real.get_ident()]  # or this frame would hold itself, and its callers, in a cycle
-    for thread in real.threads():
-        if thread.ident == real.get_ident() or isinstance(thread, threading._DummyThread):
+    del frames[unmocked.get_ident()]  # or this frame would hold itself, and its callers, in a cycle
+    for thread in unmocked.threads():
+        if thread.ident == unmocked.get_ident() or isinstance(thread, threading._DummyThread):
             continue
         birth = scene.births.of_threads.get(thread)
         frame = frames.get(thread.ident or 0)

@@ -10,8 +10,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from pytest_torchguard.model import SESSION, Owner
-from pytest_torchguard.system.places import Places, RawFrame
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.source_files import RawFrame, SourceFiles
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.makers import Maker
 from pytest_torchguard.trackers.stacks import Stacks
 
@@ -77,8 +77,8 @@ class Birth:
 class Births:
     """Reads a birth off the calling stack."""
 
-    def __init__(self, places: Places) -> None:
-        self.stacks = Stacks(places)
+    def __init__(self, sources: SourceFiles) -> None:
+        self.stacks = Stacks(sources)
         self._wholes: dict[int, Whole] = {}
         self.of_threads: weakref.WeakKeyDictionary[threading.Thread, Birth] = weakref.WeakKeyDictionary()
 
@@ -102,7 +102,7 @@ class Births:
 
     def of_this_thread(self) -> Birth:
         # threading.current_thread() would register a dummy for a native thread.
-        thread = threading._active.get(real.get_ident())  # type: ignore[attr-defined]
+        thread = threading._active.get(unmocked.get_ident())  # type: ignore[attr-defined]
         return (self.of_threads.get(thread) if thread is not None else None) or Birth(NOBODY)
 
     def _whole(self, maker: Maker, frame: FrameType) -> Whole | None:

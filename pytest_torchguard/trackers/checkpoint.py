@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.system.patching import Call
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.journal import Journal
@@ -27,7 +27,7 @@ __tracebackhide__ = True
 def _stamp(path: str) -> list[int] | None:
     """The inode, size and time of change of a regular file."""
     with contextlib.suppress(OSError, ValueError):
-        status = real.stat(path)
+        status = unmocked.stat(path)
         if stat.S_ISREG(status.st_mode):
             return [status.st_ino, status.st_size, status.st_mtime_ns]
     return None
@@ -62,7 +62,7 @@ class Save(Suspect):
         return Facts(self.path, "unfinished_save", summary=f"a save to {self.path} is still unfinished")
 
     def may_end(self, threads_at_work: bool) -> bool:
-        return not self.ended and (self.pid != real.getpid() or threads_at_work)
+        return not self.ended and (self.pid != unmocked.getpid() or threads_at_work)
 
     def handles(self) -> Iterable[Hashable]:
         writer = self.writer() if self.writer else None
@@ -85,7 +85,7 @@ class Checkpoints:
         self._endings: dict[int, Callable[[bool], None]] = {}
         self._found: list[Suspect] = []
         self._overlapped: set[tuple[str, int]] = set()
-        self._pid = real.getpid()
+        self._pid = unmocked.getpid()
         scene.imports.when_loaded("checkpoint", "torch", self._patch)
 
     def _patch(self, torch: Any) -> None:
@@ -151,13 +151,13 @@ class Checkpoints:
         path = self._path_of(destination)
         if not (stamp := _stamp(path)):
             return None
-        pid, number, birth = real.getpid(), next(self._numbers), self.scene.birth()
+        pid, number, birth = unmocked.getpid(), next(self._numbers), self.scene.birth()
         if pid == self._pid:
             self._local[number] = birth, writer
         self._write(["begin", pid, number, path, stamp[0], birth.stack[:20]])
 
         def end(broken: bool, keep: object = writer) -> None:  # a weakref calls back only while it lives
-            if real.getpid() == pid:
+            if unmocked.getpid() == pid:
                 self._write(["end", pid, number, _stamp(path) if broken else None])
 
         return end
@@ -206,7 +206,7 @@ class Checkpoints:
         key = save.path, id(self.scene.current)
         if rivals and key not in self._overlapped:
             self._overlapped.add(key)
-            first = self.scene.places.origin(save.birth.stack)
+            first = self.scene.sources.origin(save.birth.stack)
             where = f"{first.file}:{first.line}, " if first else ""
             details = (("first save", f"{where}pid {save.pid}"), ("second save", f"pid {rivals[0].pid}"))
             summary = f"two saves to {save.path} overlapped"

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.changes import Setting, poll_settings
@@ -156,11 +156,11 @@ class Cuda:
         if self._captures:
             return None  # a query would break the capture
         # A kernel's error shows only once it has run. Unlike synchronize(), this can't hang.
-        deadline = real.monotonic() + _SECONDS_FOR_KERNELS
+        deadline = unmocked.monotonic() + _SECONDS_FOR_KERNELS
         for device in self._contexts:
             try:
-                while not self._torch.cuda.current_stream(device).query() and real.monotonic() < deadline:
-                    real.sleep(0.001)
+                while not self._torch.cuda.current_stream(device).query() and unmocked.monotonic() < deadline:
+                    unmocked.sleep(0.001)
             except RuntimeError as error:
                 message = str(error).partition("\n")[0]
                 summary = f"cuda:{device} is left with an error that every later call repeats ({message})"

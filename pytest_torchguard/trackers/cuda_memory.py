@@ -8,7 +8,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pytest_torchguard.system.places import Author, RawFrame
+from pytest_torchguard.system.source_files import CodeOrigin, RawFrame
 from pytest_torchguard.trackers.base import Event, Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.handles import GRAPH, addresses_of_tensors
@@ -151,7 +151,7 @@ class DeviceMemory:
         return self._snapshots[device][1]
 
     def _snapshot(self, device: int) -> Iterator[_Block]:
-        author = self.scene.places.author
+        author = self.scene.sources.code_origin
         for segment in self._torch.cuda.memory_snapshot():
             address = segment["address"]
             for block in segment["blocks"] if segment["device"] == device else ():
@@ -161,7 +161,7 @@ class DeviceMemory:
                         (frame["filename"], frame["line"], frame["name"])
                         for frame in frames
                         if frame["filename"].endswith((".py", ">"))  # the user may record C++ frames too
-                        and author(frame["filename"]) is not Author.PLUGIN
+                        and author(frame["filename"]) is not CodeOrigin.PLUGIN
                     )
                     yield _Block(device, address, block.get("requested_size") or block["size"], stack)
                 address += block["size"]

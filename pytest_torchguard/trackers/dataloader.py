@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_torchguard.system.patching import Call
-from pytest_torchguard.system.real import exists, real
+from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth, Whole
 from pytest_torchguard.trackers.makers import LOADER
@@ -115,17 +115,17 @@ class DataLoaders:
 
     def _has_ended(self, pid: int, worker: _Worker) -> bool:
         # Let a signal take effect, or the death would fall into the next test.
-        deadline = real.monotonic() + _SECONDS_TO_DIE
+        deadline = unmocked.monotonic() + _SECONDS_TO_DIE
         while self._running(pid):
             if worker.stopped_by is None:
                 return False
-            if real.monotonic() > deadline:
+            if unmocked.monotonic() > deadline:
                 worker.stopped_by = None
-            real.sleep(0.002)
+            unmocked.sleep(0.002)
         return True
 
     def _running(self, pid: int) -> bool:
-        if hasattr(real, "waitid"):
+        if hasattr(unmocked, "waitid"):
             try:
                 return _peek_status(pid) is None
             except ChildProcessError:
@@ -156,7 +156,7 @@ class DataLoaders:
 
 def _peek_status(pid: int) -> int | None:
     """A child's exit status, or None while it runs. It is not reaped: that is torch's business."""
-    result = real.waitid(1, pid, _PEEK)  # P_PID
+    result = unmocked.waitid(1, pid, _PEEK)  # P_PID
     if result is None:
         return None
     return result.si_status if result.si_code == _EXITED else -result.si_status

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from pytest_torchguard.system.real import Identity, file_identity
 from pytest_torchguard.system.sockets import socket_address
+from pytest_torchguard.system.unmocked import Identity, file_identity
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.openings import Openings

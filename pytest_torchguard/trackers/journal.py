@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_torchguard.system.patching import unpatched
-from pytest_torchguard.system.real import OwnDescriptor, real
+from pytest_torchguard.system.unmocked import OwnDescriptor, unmocked
 
 _APPENDING = os.O_RDWR | os.O_APPEND
 
@@ -25,19 +25,19 @@ class Journal:
             fd, path = tempfile.mkstemp(prefix="torchguard-")
             self._file = OwnDescriptor(path, _APPENDING)
             os.unlink(path)
-        real.close(fd)
+        unmocked.close(fd)
         self._read_to = 0
 
     def write(self, entry: list[Any]) -> None:
         if self._file.size() is not None:
-            real.write(self._file.fd, json.dumps(entry).encode() + b"\n")
+            unmocked.write(self._file.fd, json.dumps(entry).encode() + b"\n")
 
     def unread(self) -> Iterator[list[Any]]:
         size = self._file.size()
         if size is None:
             raise OSError("a test closed the journal")
         if size > self._read_to:
-            data = real.pread(self._file.fd, size - self._read_to, self._read_to)
+            data = unmocked.pread(self._file.fd, size - self._read_to, self._read_to)
             for line in data[: data.rfind(b"\n") + 1].splitlines(keepends=True):
                 self._read_to += len(line)
                 yield json.loads(line)

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from pytest_torchguard.system.patching import Call, forward
-from pytest_torchguard.system.real import Identity, file_identity, real
+from pytest_torchguard.system.unmocked import Identity, file_identity, unmocked
 from pytest_torchguard.trackers.births import Birth, Tenure
 from pytest_torchguard.trackers.scene import Scene
 
@@ -60,7 +60,7 @@ class Openings:
         # The one frequent call that is patched, so it takes no stack and no fstat if it can help it.
         scene, files, patches = self._scene, self.plain_files, self._scene.patches
         user_files = scene.births.stacks.user_files
-        caller, ref, get_ident = sys._getframe, weakref.ref, real.get_ident
+        caller, ref, get_ident = sys._getframe, weakref.ref, unmocked.get_ident
         may_warn = sys.flags.warn_default_encoding
 
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +125,7 @@ class Openings:
         # Each tensor from a worker is fetched over two sockets, which are closed before the call returns.
         def wrap_detach(detach: Call) -> Call:
             def wrapper(handle: object) -> Any:
-                self._fetching.add(thread := real.get_ident())
+                self._fetching.add(thread := unmocked.get_ident())
                 try:
                     return detach(handle)
                 finally:
@@ -145,7 +145,7 @@ class Openings:
         self._record(selector.fileno())
 
     def _record_socket(self, result: None, sock: socket.socket, *args: object, **kwargs: object) -> None:
-        if real.get_ident() not in self._fetching:
+        if unmocked.get_ident() not in self._fetching:
             self._adopt(sock.fileno(), sock)
 
     def _adopt(self, fd: int, wrapper: object) -> None:

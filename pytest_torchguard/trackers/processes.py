@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.patching import Call, forward
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.scene import Scene
@@ -58,7 +58,7 @@ class LiveProcess(Suspect):
     def may_end(self, threads_at_work: bool) -> bool:
         # A child of ours stays, as a zombie at least, until someone waits for it.
         info = self._scene.system.process(self._pid)
-        if info is None or info.parent != real.getpid():
+        if info is None or info.parent != unmocked.getpid():
             return True
         return _sigchld_may_reap() or threads_at_work
 
@@ -140,7 +140,7 @@ class Processes:
     def _started_as(self, pid: int, birth: Birth) -> None:
         scene = self._scene
         self._started[pid] = LiveProcess(scene, pid, scene.system.now()[1], birth)
-        if real.get_ident() != scene.runner:
+        if unmocked.get_ident() != scene.runner:
             self._elsewhere.add(pid)
         for listener in scene.process_listeners:
             listener(pid, birth)

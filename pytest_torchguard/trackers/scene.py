@@ -9,8 +9,8 @@ from pytest_torchguard.system import open_backend
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import Imports
 from pytest_torchguard.system.patching import Patches
-from pytest_torchguard.system.places import Places
-from pytest_torchguard.system.real import file_identity, real
+from pytest_torchguard.system.source_files import SourceFiles
+from pytest_torchguard.system.unmocked import file_identity, unmocked
 from pytest_torchguard.trackers.births import NOBODY, Birth, Births
 
 
@@ -20,7 +20,7 @@ class Scene:
         self.off = off
         #: The process that adopts our orphans, if there is one.
         self.reaper = reaper
-        self.places = Places(root)
+        self.sources = SourceFiles(root)
         self.system = open_backend()
         self.patches = Patches(faults)
         self.imports = Imports(self.patches, faults)
@@ -29,8 +29,8 @@ class Scene:
         self.cleanups.callback(self.patches.undo)
 
         self.current = NOBODY
-        self.runner = real.get_ident()
-        self.births = Births(self.places)
+        self.runner = unmocked.get_ident()
+        self.births = Births(self.sources)
         #: Whether an error that becomes a finding is kept from pytest's own reporting.
         self.intercept_errors = True
         #: To be told the name of a hook for ignored errors, once the runner has replaced it for a while.
@@ -52,7 +52,7 @@ class Scene:
 
     def birth(self, *, brief: bool = False) -> Birth:
         """Record that the calling code is creating something. A brief stack ends at the user's code."""
-        return self.births.read(self.current if real.get_ident() == self.runner else None, brief)
+        return self.births.read(self.current if unmocked.get_ident() == self.runner else None, brief)
 
     def attributing_descriptors(self, birth: Callable[[int], Birth]) -> contextlib.ExitStack:
         """A context for a native call. `birth(fd)` tells whose each descriptor is that it opens."""
@@ -71,5 +71,5 @@ class Scene:
 
     def foreign_threads(self) -> bool:
         """Whether a thread of another owner is running, which may be what made a thing of unknown birth."""
-        births = (self.births.of_threads.get(thread) for thread in real.threads())
+        births = (self.births.of_threads.get(thread) for thread in unmocked.threads())
         return any(birth and birth.tenure not in (self.current, NOBODY) for birth in births)

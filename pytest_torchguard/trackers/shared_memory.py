@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from pytest_torchguard.system.patching import Call, unpatched
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.scene import Scene
@@ -127,7 +127,7 @@ class SharedMemory:
 
         def linked(name: str) -> bool:
             try:
-                real.close(shm_open(name, os.O_RDONLY))
+                unmocked.close(shm_open(name, os.O_RDONLY))
             except OSError as error:
                 return not isinstance(error, FileNotFoundError)
             return True

@@ -6,7 +6,7 @@ import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.system.places import Author, Places, RawFrame
+from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
 from pytest_torchguard.trackers.makers import Maker, maker_of
 from pytest_torchguard.trackers.singletons import makes_singleton
 
@@ -26,12 +26,12 @@ class Reading(NamedTuple):
 class _Function:
     __slots__ = ("importing", "maker", "ours", "ref", "singleton", "user")
 
-    def __init__(self, frame: FrameType, places: Places, ref: weakref.ref[Any]) -> None:
+    def __init__(self, frame: FrameType, sources: SourceFiles, ref: weakref.ref[Any]) -> None:
         code = frame.f_code
-        author, place = places.author(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_name}"
+        author, place = sources.code_origin(code.co_filename), f"{frame.f_globals.get('__name__')}:{code.co_name}"
         self.ref = ref
-        self.ours = author is Author.PLUGIN
-        self.user = author is Author.USER
+        self.ours = author is CodeOrigin.PLUGIN
+        self.user = author is CodeOrigin.USER
         self.importing = code.co_filename.startswith("<frozen importlib")
         self.singleton = makes_singleton(place)
         self.maker = maker_of(place, code)
@@ -43,8 +43,8 @@ class Stacks:
     That matters most beside a loader: after each fork, every object that we touch costs the copy of a page.
     """
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, sources: SourceFiles) -> None:
+        self._sources = sources
         #: These three know a code object by its id, and so must forget it when it dies.
         self._functions: dict[int, _Function] = {}
         self._runners: set[int] = set()
@@ -100,5 +100,5 @@ class Stacks:
 
         if str(frame.f_globals.get("__name__")).startswith("pluggy."):
             self._runners.add(key)
-        function = self._functions[key] = _Function(frame, self._places, weakref.ref(frame.f_code, forget))
+        function = self._functions[key] = _Function(frame, self._sources, weakref.ref(frame.f_code, forget))
         return function

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_torchguard.system.patching import Call
-from pytest_torchguard.system.places import Author
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.source_files import CodeOrigin
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Event, Facts, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.scene import Scene
@@ -47,10 +47,10 @@ class IgnoredErrors:
         scene = self._scene
         if not scene.current.guarded or issubclass(args.exc_type, (Warning, SystemExit, KeyboardInterrupt)):
             return False
-        if real.get_ident() != scene.runner and not scene.births.of_this_thread().tenure.open:
+        if unmocked.get_ident() != scene.runner and not scene.births.of_this_thread().tenure.open:
             return False  # a thread that another test left behind
-        author, walk = scene.places.author, traceback.walk_tb(args.exc_traceback)
-        frames = [(frame, line) for frame, line in walk if author(frame.f_code.co_filename) is not Author.PLUGIN]
+        author, walk = scene.sources.code_origin, traceback.walk_tb(args.exc_traceback)
+        frames = [(frame, line) for frame, line in walk if author(frame.f_code.co_filename) is not CodeOrigin.PLUGIN]
         modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
         if not any(module.partition(".")[0] in _PACKAGES for module in modules):
             return False
@@ -59,7 +59,7 @@ class IgnoredErrors:
         error = traceback.format_exception_only(args.exc_type, args.exc_value)[-1].strip().partition("\n")[0]
         route = " > ".join(function for _, _, function in reversed(raised) if "bootstrap" not in function)
         details = [("raised in", route)]
-        if caller := scene.places.origin(birth.stack):
+        if caller := scene.sources.origin(birth.stack):
             details.append(("set off by", f"{caller.file}:{caller.line} in {caller.function}"))
         subject = "worker_gone" if any(f[2] == "rebuild_storage_fd" for f in raised) else "ignored_error"
         summary = f"an error was ignored in {where}: {error}"

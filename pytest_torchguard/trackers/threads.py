@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from pytest_torchguard.system.patching import Call
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.base import Facts, Rank, Suspect
 from pytest_torchguard.trackers.births import Birth
 from pytest_torchguard.trackers.scene import Scene
@@ -49,7 +49,7 @@ class Threads:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._started: list[LiveThread] = []
-        scene.gauges["thread"] = lambda: len(real.threads())
+        scene.gauges["thread"] = lambda: len(unmocked.threads())
         scene.patches.wrap(threading.Thread, "start", self._wrap_start)
 
     def _wrap_start(self, start: Call) -> Call:

@@ -122,7 +122,7 @@ def test_fault_while_judging(suite, mode, module, target, check):
         ("report.files", "render_html", "the HTML report"),
         ("plugin.results", "summary", "the summary"),
         ("plugin.results", "annotation_lines", "annotations"),
-        ("policy.staleness", "Extent.reconcile", "the baseline"),
+        ("policy.staleness", "RunCoverage.reconcile", "the baseline"),
     ],
 )
 def test_fault_in_a_reporter(suite, module, target, check):

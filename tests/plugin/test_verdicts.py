@@ -3,9 +3,9 @@ from harness import LEAK
 
 COUNTS_WAITS_AND_COLLECTIONS = """
     import gc, pytest
-    from pytest_torchguard.system.real import real
+    from pytest_torchguard.system.unmocked import unmocked
     COSTS = []
-    real.sleep = lambda seconds, sleep=real.sleep: (COSTS.append("wait"), sleep(seconds))
+    unmocked.sleep = lambda seconds, sleep=unmocked.sleep: (COSTS.append("wait"), sleep(seconds))
     gc.collect = lambda age=2, collect=gc.collect: COSTS.append("full" if age == 2 else "young") or collect(age)
     gc.disable()
 

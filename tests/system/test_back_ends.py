@@ -7,7 +7,7 @@ import pytest
 
 from pytest_torchguard.system.linux import Linux
 from pytest_torchguard.system.portable import Portable
-from pytest_torchguard.system.real import real
+from pytest_torchguard.system.unmocked import unmocked
 
 
 @pytest.mark.parametrize("back_end", [Linux, Portable])
@@ -37,5 +37,5 @@ def test_what_ends_the_quiet(suite, change):
 
 def test_psutil_start_time_may_be_rounded_down_by_over_a_second(monkeypatch):
     started = psutil.Process().create_time()
-    monkeypatch.setattr(real, "time", lambda: started + 0.999 + 0.01)
+    monkeypatch.setattr(unmocked, "time", lambda: started + 0.999 + 0.01)
     assert Portable().now()[0] <= started

@@ -1,11 +1,11 @@
 import sys
 
-from pytest_torchguard.system.places import Places
+from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.trackers.stacks import Stacks
 
 
 def test_one_line_reached_by_two_routes():
-    stacks = Stacks(Places("/project"))
+    stacks = Stacks(SourceFiles("/project"))
 
     def make():
         return [name for _, _, name in stacks.read(sys._getframe()).frames[:2]]
@@ -20,7 +20,7 @@ def test_one_line_reached_by_two_routes():
 
 
 def test_code_that_takes_the_address_of_dead_code_is_read_anew():
-    stacks, addresses = Stacks(Places("/project")), set()
+    stacks, addresses = Stacks(SourceFiles("/project")), set()
     template = compile("stacks.read(sys._getframe())", "", "eval")
     for number in range(50):
         code = template.replace(co_filename=f"/project/{number}.py")

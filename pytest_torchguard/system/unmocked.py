@@ -35,23 +35,23 @@ class _Calls:
             self.waitid = os.waitid
 
 
-real = _Calls()
+unmocked = _Calls()
 
 
 def read_file(path: str) -> bytes:
-    fd = real.open(path, os.O_RDONLY)
+    fd = unmocked.open(path, os.O_RDONLY)
     try:
         chunks = []
-        while chunk := real.read(fd, 65536):
+        while chunk := unmocked.read(fd, 65536):
             chunks.append(chunk)
         return b"".join(chunks)
     finally:
-        real.close(fd)
+        unmocked.close(fd)
 
 
 def exists(path: str) -> bool:
     try:
-        real.stat(path)
+        unmocked.stat(path)
     except OSError:
         return False
     return True
@@ -60,7 +60,7 @@ def exists(path: str) -> bool:
 def file_identity(fd: int) -> Identity | None:
     """None if the descriptor is closed."""
     try:
-        status = real.fstat(fd)
+        status = unmocked.fstat(fd)
     except OSError:
         return None
     return status.st_dev, status.st_ino
@@ -70,17 +70,17 @@ class OwnDescriptor:
     """One that the plugin keeps open. A test may close it, and the number may then be someone else's."""
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
-        self.fd = real.open(path, flags)
+        self.fd = unmocked.open(path, flags)
         self._identity = file_identity(self.fd)
 
     def size(self) -> int | None:
         """None if it is no longer ours."""
         try:
-            status = real.fstat(self.fd)
+            status = unmocked.fstat(self.fd)
         except OSError:
             return None
         return status.st_size if (status.st_dev, status.st_ino) == self._identity else None
 
     def close(self) -> None:
         if self.size() is not None:
-            real.close(self.fd)
+            unmocked.close(self.fd)

@@ -15,7 +15,7 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _FRAMEWORKS = ("torch/", "_pytest/", "pluggy/")
 
 
-class Author(enum.Enum):
+class CodeOrigin(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
     #: The standard library, torch and pytest, which only ever act for someone else.
@@ -23,36 +23,36 @@ class Author(enum.Enum):
     PLUGIN = enum.auto()
 
 
-class Places:
+class SourceFiles:
     def __init__(self, root: str) -> None:
         self.root = root
         self._roots = (os.path.join(root, ""), os.path.join(os.path.realpath(root), ""))
         self._stdlib = os.path.join(os.path.dirname(enum.__file__), "")
         self._plugin = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-        self._known: dict[str, tuple[Author, str]] = {}
+        self._known: dict[str, tuple[CodeOrigin, str]] = {}
 
-    def _classify(self, file: str) -> tuple[Author, str]:
+    def _classify(self, file: str) -> tuple[CodeOrigin, str]:
         if file.startswith(self._plugin):
-            return Author.PLUGIN, file
+            return CodeOrigin.PLUGIN, file
         if installed := _INSTALLED.match(file):
             inside = file[installed.end() :].replace("\\", "/")
-            author = Author.PLATFORM if inside.startswith(_FRAMEWORKS) else Author.LIBRARY
-            return author, f"site-packages/{inside}"
+            code_origin = CodeOrigin.PLATFORM if inside.startswith(_FRAMEWORKS) else CodeOrigin.LIBRARY
+            return code_origin, f"site-packages/{inside}"
         if file.startswith(self._stdlib):
-            return Author.PLATFORM, "stdlib/" + file[len(self._stdlib) :].replace("\\", "/")
+            return CodeOrigin.PLATFORM, "stdlib/" + file[len(self._stdlib) :].replace("\\", "/")
         for root in self._roots:
             if file.startswith(root):
-                return Author.USER, file[len(root) :].replace("\\", "/")
+                return CodeOrigin.USER, file[len(root) :].replace("\\", "/")
         if file.startswith("<doctest"):
-            return Author.USER, file
-        return Author.PLATFORM if file.startswith("<") else Author.LIBRARY, file
+            return CodeOrigin.USER, file
+        return CodeOrigin.PLATFORM if file.startswith("<") else CodeOrigin.LIBRARY, file
 
-    def _look_up(self, file: str) -> tuple[Author, str]:
+    def _look_up(self, file: str) -> tuple[CodeOrigin, str]:
         if file not in self._known:
             self._known[file] = self._classify(file)
         return self._known[file]
 
-    def author(self, file: str) -> Author:
+    def code_origin(self, file: str) -> CodeOrigin:
         return self._look_up(file)[0]
 
     def short(self, file: str) -> str:
@@ -61,11 +61,11 @@ class Places:
     def frames(self, stack: Iterable[RawFrame]) -> tuple[Frame, ...]:
         return tuple(Frame(self.short(file), line, function) for file, line, function in stack)
 
-    def innermost(self, stack: Sequence[RawFrame], author: Author) -> Frame | None:
+    def innermost(self, stack: Sequence[RawFrame], code_origin: CodeOrigin) -> Frame | None:
         for file, line, function in stack:
-            if self.author(file) is author:
+            if self.code_origin(file) is code_origin:
                 return Frame(self.short(file), line, function)
         return None
 
     def origin(self, stack: Sequence[RawFrame]) -> Frame | None:
-        return self.innermost(stack, Author.USER) or self.innermost(stack, Author.LIBRARY)
+        return self.innermost(stack, CodeOrigin.USER) or self.innermost(stack, CodeOrigin.LIBRARY)

@@ -11,7 +11,7 @@ from pytest_torchguard.model import Owner, Plain
 from pytest_torchguard.policy.baseline import owner_key
 
 
-class Census:
+class CollectedTests:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._cases: dict[str, set[str]] = collections.defaultdict(set)
