@@ -1,6 +1,6 @@
 """Fail the PyTorch test that leaks, or that breaks interpreter exit."""
 
-TYPE_CHECKING = False  # the watcher forks its witness before it needs `typing`
+TYPE_CHECKING = False  # `typing` is slow to import, and the watcher must start its signal detector first
 
 __all__ = ["Finding", "LeakGuard", "torchguard"]
 

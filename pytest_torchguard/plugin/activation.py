@@ -45,7 +45,7 @@ class Activation:
         self.guard: Guard | None = None
         self._faults = Faults()
         self._collected: CollectedTests | None = None
-        self.watcher = WatcherLink(config, self.settings, self._faults, start.folder, start.unwatched)
+        self.watcher = WatcherLink(config, self.settings, self._faults, start.mailbox, start.unwatched)
 
         register = config.pluginmanager.register
         register(self)

@@ -1,4 +1,4 @@
-"""Inside a replay: run just the tests that the watcher ordered, and write nothing of the user's."""
+"""Inside a replay: run just the tests that the watcher asked for, and write nothing of the user's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.shutdown.records import Order
+from pytest_torchguard.shutdown.mailbox import ReplayRequest
 
 _SECONDS_FOR_A_HANG = 10
 _NEUTRAL: dict[str, object] = {
@@ -39,20 +39,20 @@ def settings_for_replay(settings: Settings) -> Settings:
 
 
 class Replaying:
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, request: ReplayRequest) -> None:
+        self._request = request
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        if self._order.files is not None:
-            session.config.args = [str(session.config.rootpath / file) for file in self._order.files]
+        if self._request.files is not None:
+            session.config.args = [str(session.config.rootpath / file) for file in self._request.files]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # after every plugin that shuffles or shards
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
         collected = {item.nodeid: item for item in items}
         result = yield
-        if self._order.tests is not None:
+        if self._request.tests is not None:
             # Under --dist=loadgroup, xdist appends "@group" to a node id.
-            found = (collected.get(test) or collected.get(test.rpartition("@")[0]) for test in self._order.tests)
+            found = (collected.get(test) or collected.get(test.rpartition("@")[0]) for test in self._request.tests)
             items[:] = [item for item in found if item]
         return result

@@ -11,24 +11,25 @@ from pytest_torchguard.plugin import watching
 from pytest_torchguard.plugin.configuration import read_settings
 from pytest_torchguard.plugin.replaying import neutralise
 from pytest_torchguard.policy.errors import BadInput
-from pytest_torchguard.shutdown.records import FOLDER_VARIABLE, Folder
+from pytest_torchguard.shutdown.launch import watch_this_run
+from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, Mailbox
 
 
 class Start(NamedTuple):
-    """It exists if tests are likely to be guarded. Tracking then starts before collection."""
+    """How a run began in which tests are likely to be guarded. Tracking then starts before collection."""
 
-    folder: Folder | None = None
+    mailbox: Mailbox | None = None
     unwatched: str = ""
     replaying: bool = False
 
 
 def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
     options = config.known_args_namespace
-    if path := os.environ.pop(FOLDER_VARIABLE, None):
-        folder = Folder(path)
-        if replaying := folder.last("order") is not None:
+    if path := os.environ.pop(MAILBOX_VARIABLE, None):
+        mailbox = Mailbox(path)
+        if replaying := mailbox.last("request") is not None:
             neutralise(options)
-        return Start(folder, replaying=replaying)
+        return Start(mailbox, replaying=replaying)
     try:
         settings = read_settings(config, options)
     except BadInput:
@@ -37,8 +38,6 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         return None
     if unwatched := watching.why_unwatchable(config, settings):
         return Start(unwatched=unwatched)
-    from pytest_torchguard.shutdown.launch import watch_this_run
-
     try:
         return Start(watch_this_run())
     except OSError as error:

@@ -21,8 +21,9 @@ from pytest_torchguard.plugin.replaying import Replaying
 from pytest_torchguard.policy.settings import MarkOptions, Settings
 from pytest_torchguard.policy.staleness import RunCoverage
 from pytest_torchguard.shutdown.clues import Clues
-from pytest_torchguard.shutdown.leaving import take_leave
-from pytest_torchguard.shutdown.records import Brief, Farewell, Folder
+from pytest_torchguard.shutdown.exit_hooks import install_exit_hooks
+from pytest_torchguard.shutdown.launch import worker_command
+from pytest_torchguard.shutdown.mailbox import ExitManifest, Mailbox, RunInfo
 from pytest_torchguard.system import linux
 from pytest_torchguard.system.faults import Faults
 
@@ -82,14 +83,14 @@ def _plain_options(config: pytest.Config) -> list[str]:
     return kept
 
 
-def brief_for(config: pytest.Config, settings: Settings) -> Brief:
-    folder, junit = config.invocation_params.dir, config.getoption("xmlpath", None)
-    return Brief(
+def _run_info(config: pytest.Config, settings: Settings) -> RunInfo:
+    cwd, junit = config.invocation_params.dir, config.getoption("xmlpath", None)
+    return RunInfo(
         settings=settings,
-        folder=folder,
+        cwd=cwd,
         args=list(config.invocation_params.args),
         options=_plain_options(config),
-        junit=folder / Path(os.path.expandvars(junit)).expanduser() if junit else None,
+        junit=cwd / Path(os.path.expandvars(junit)).expanduser() if junit else None,
         last_failed=last_failed_file(config),
     )
 
@@ -98,41 +99,39 @@ class WatcherLink:
     """What this pytest process tells its watcher. Without a watcher, every method does nothing."""
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, faults: Faults, folder: Folder | None, unwatched: str
+        self, config: pytest.Config, settings: Settings, faults: Faults, mailbox: Mailbox | None, unwatched: str
     ) -> None:
         self._config = config
         self._settings = settings
         self._faults = faults
-        self._folder = folder
+        self._mailbox = mailbox
         #: Why exit is not watched, or not in every process. Empty if it is.
         self.unwatched = unwatched
         #: The watcher's pid. It adopts the orphans of the tests.
-        self.pid = os.getppid() if folder else None
-        self._order = folder.last("order") if folder else None
+        self.pid = os.getppid() if mailbox else None
+        self._request = mailbox.last("request") if mailbox else None
         self._is_worker = hasattr(config, "workerinput")
         self._clues: Clues | None = None
         self._guarded: Mapping[pytest.Item, MarkOptions] = {}
         self._any_guarded_ran = False
         self._durations: dict[str, float] = collections.defaultdict(float)
-        self._farewell: Farewell | None = None
-        if self._order:
-            config.pluginmanager.register(Replaying(self._order))
-        elif folder and not self._is_worker:
+        self._manifest: ExitManifest | None = None
+        if self._request:
+            config.pluginmanager.register(Replaying(self._request))
+        elif mailbox and not self._is_worker:
             with contextlib.suppress(OSError):  # a full disk: the end of the run will tell
-                folder.post("brief", brief_for(config, settings))
+                mailbox.post("info", _run_info(config, settings))
 
     def watch_workers(self, specs: Sequence[Any]) -> None:
-        if self._folder is None:
+        if self._mailbox is None:
             return
-        from pytest_torchguard.shutdown.launch import worker_command
-
         local = [spec for spec in specs if spec.popen and not spec.via]
         for spec in local:
-            spec.python = f"{shlex.join(worker_command(self._folder))} {spec.python or shlex.quote(sys.executable)}"
+            spec.python = f"{shlex.join(worker_command(self._mailbox))} {spec.python or shlex.quote(sys.executable)}"
         self.unwatched = "" if len(local) == len(specs) else "an xdist worker is remote"
 
     def gather_evidence(self, ledger: Ledger) -> None:
-        if self._folder:
+        if self._mailbox:
             self._clues = Clues(ledger)
 
     def set_guarded_tests(self, guarded: Mapping[pytest.Item, MarkOptions]) -> None:
@@ -143,13 +142,13 @@ class WatcherLink:
 
     def send_finding(self, finding: Finding) -> None:
         """The watcher needs it only if this process dies before `send_run`."""
-        if self._folder and (self._settings.json or self._settings.html):
+        if self._mailbox and (self._settings.json or self._settings.html):
             with contextlib.suppress(OSError):
-                self._folder.post("findings", finding)
+                self._mailbox.post("findings", finding)
 
     def send_run(self, run: Run, coverage: RunCoverage | None) -> None:
-        if self._folder:
-            self._folder.post("run", (run, coverage))
+        if self._mailbox:
+            self._mailbox.post("run", (run, coverage))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._clues:
@@ -157,31 +156,31 @@ class WatcherLink:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        if self._folder and self._any_guarded_ran:
+        if self._mailbox and self._any_guarded_ran:
             extend_worker_exit_time(self._config, self._settings.exit_timeout + _SECONDS_TO_END_A_HANG)
         result = yield
         # A worker can't know whether another has run a guarded test.
-        if self._folder and (self._any_guarded_ran or self._order or (self._guarded and self._is_worker)):
-            self._farewell = self._write_farewell(session)
+        if self._mailbox and (self._any_guarded_ran or self._request or (self._guarded and self._is_worker)):
+            self._manifest = self._make_manifest(session)
         return result
 
-    def _write_farewell(self, session: pytest.Session) -> Farewell:
-        farewell = Farewell(0, self._settings.exit_timeout)
+    def _make_manifest(self, session: pytest.Session) -> ExitManifest:
+        manifest = ExitManifest(0, self._settings.exit_timeout)
         if self._clues:
-            farewell.tests = dict(self._durations)
-            farewell.files = list(dict.fromkeys(item.nodeid.partition("::")[0] for item in session.items))
+            manifest.tests = dict(self._durations)
+            manifest.files = list(dict.fromkeys(item.nodeid.partition("::")[0] for item in session.items))
             for item, options in self._guarded.items():
-                if options.isolate and item.nodeid in farewell.tests:
-                    farewell.isolated.append(item.nodeid)
+                if options.isolate and item.nodeid in manifest.tests:
+                    manifest.isolated.append(item.nodeid)
                 if rules := tuple(rule for rule in options.allow if rule.kind in ("exit", "*")):
-                    farewell.allow[item.nodeid] = rules
+                    manifest.allow[item.nodeid] = rules
             with self._faults.contained("exit"):
-                self._clues.add_to(farewell)
-        return farewell
+                self._clues.add_to(manifest)
+        return manifest
 
     def finish(self, status: int) -> None:
-        if self._folder and self._farewell:
-            self._farewell.status = 0 if self._is_worker else status & 0xFF
+        if self._mailbox and self._manifest:
+            self._manifest.status = 0 if self._is_worker else status & 0xFF
             with contextlib.suppress(OSError):
                 sys.stdout.flush()  # after `pytest | head` this fails, and pytest will choose another status
-                take_leave(self._folder, self._farewell)
+                install_exit_hooks(self._mailbox, self._manifest)

@@ -7,7 +7,7 @@ import functools
 from types import FunctionType, MethodType
 
 from pytest_torchguard.blame.ledger import Ledger
-from pytest_torchguard.shutdown.records import Clue, Farewell
+from pytest_torchguard.shutdown.mailbox import Evidence, ExitManifest
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.trackers.births import NOBODY, Birth
 
@@ -32,25 +32,25 @@ class Clues:
         if earlier is not None and earlier.tenure.owner != birth.tenure.owner:
             self._callbacks[key] = None
 
-    def _clue(self, birth: Birth | None) -> Clue | None:
+    def _clue(self, birth: Birth | None) -> Evidence | None:
         # An import inside a test needs that test, which only a replay can name.
         if birth is None or birth.tenure is NOBODY or birth.tenure.owner.name.startswith("import "):
             return None
         sources = self._ledger.scene.sources
-        return Clue(birth.tenure.owner, sources.origin(birth.stack), sources.frames(birth.stack))
+        return Evidence(birth.tenure.owner, sources.origin(birth.stack), sources.frames(birth.stack))
 
-    def add_to(self, farewell: Farewell) -> None:
+    def add_to(self, manifest: ExitManifest) -> None:
         scene = self._ledger.scene
-        farewell.callbacks = {key: self._clue(birth) for key, birth in self._callbacks.items()}
+        manifest.callbacks = {key: self._clue(birth) for key, birth in self._callbacks.items()}
         for thread in unmocked.threads():
             if not thread.daemon and thread.ident and (clue := self._clue(scene.births.of_threads.get(thread))):
-                farewell.threads[thread.ident] = clue
+                manifest.threads[thread.ident] = clue
         left = [suspect.birth for suspect in self._ledger.alive(self._ledger.known())]
         for birth in left:
             if birth.whole and (instance := birth.whole.ref()) is not None:
                 if birth.whole.reported or birth.whole.maker.kind in scene.off:
-                    farewell.reported |= {id(instance), birth.whole.file}
+                    manifest.reported |= {id(instance), birth.whole.file}
                 elif clue := self._clue(birth):
-                    farewell.objects[id(instance)] = clue
+                    manifest.objects[id(instance)] = clue
         births = [*left, *filter(None, self._callbacks.values())]
-        farewell.suspects = {birth.tenure.owner.name for birth in births}
+        manifest.suspects = {birth.tenure.owner.name for birth in births}

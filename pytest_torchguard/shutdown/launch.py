@@ -1,4 +1,4 @@
-"""Putting a watcher in front of this process or of a worker. The tests' process loads no more of it than this."""
+"""Starting the watcher, as the parent of this pytest process or of an xdist worker."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import signal
 import sys
 from typing import NoReturn
 
-from pytest_torchguard.shutdown.forking import become_parent, fork
-from pytest_torchguard.shutdown.records import Folder
+from pytest_torchguard.shutdown.linux import GroupSignalDetector, become_parent, fork, thread_count
+from pytest_torchguard.shutdown.mailbox import Mailbox
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
@@ -23,45 +23,44 @@ def _python(statement: str) -> list[str]:
     return [sys.executable, *(flag for flag, wanted in flags.items() if wanted), "-c", code]
 
 
-def _calling(function: str) -> list[str]:
-    return _python(f"from {__package__}.watcher import {function}; {function}(*sys.argv[1:])")
+def _calling(module: str, function: str) -> list[str]:
+    return _python(f"from {__package__}.{module} import {function}; {function}(*sys.argv[1:])")
 
 
-def worker_command(folder: Folder) -> list[str]:
+def worker_command(mailbox: Mailbox) -> list[str]:
     """What to put before an xdist worker's interpreter, to have it watched."""
-    return [*_calling("watch_worker"), folder.path]
+    return [*_calling("supervisor", "watch_worker"), mailbox.path]
 
 
-def watch_this_run() -> Folder:
-    """Become the watcher. The run goes on in a child, in which alone this returns, or starts anew."""
+def watch_this_run() -> Mailbox:
+    """Turn this process into the watcher. The call returns only in a new child, where the run goes on."""
     for stream in sys.stdout, sys.stderr:
         stream.flush()
-    # A fork is quickest, but it loses threads, and a child can't use CUDA once torch has started it.
-    if "torch" in sys.modules or len(os.listdir("/proc/self/task")) > 1:
-        os.execv(sys.executable, [*_calling("watch_command"), sys.executable, *sys.orig_argv[1:]])
-    folder, mask = Folder.create(), become_parent()
+    # Start pytest anew if a fork is unsafe: a forked child has no other threads, and can't use a started CUDA.
+    if "torch" in sys.modules or thread_count() > 1:
+        os.execv(sys.executable, [*_calling("watcher", "watch_command"), sys.executable, *sys.orig_argv[1:]])
+    mailbox, mask = Mailbox.create(), become_parent()
     try:
         pid = fork(mask)
     except OSError:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.rmdir(folder.path)
+        os.rmdir(mailbox.path)
         raise
     if pid:
-        _become_watcher(pid, folder, mask)
-    return folder
+        _become_watcher(pid, mailbox, mask)
+    return mailbox
 
 
-def _become_watcher(pid: int, folder: Folder, mask: list[int]) -> NoReturn:
-    # A new interpreter lets go of pytest's pages, which the child would otherwise copy one by one.
-    # The witness comes before the slow imports, because it knows of no signal that is older than itself.
+def _become_watcher(pid: int, mailbox: Mailbox, mask: list[int]) -> NoReturn:
+    # Exec a small interpreter: while we share pytest's memory, the child must copy each page that it writes to.
+    # Start the detector first: it misses any signal that arrives before it exists.
     statement = (
-        f"from {__package__}.witness import Witness; witness = Witness(); "
-        f"from {__package__}.watcher import watch; watch({pid}, {folder.path!a}, {mask}, witness)"
+        f"from {__package__}.linux import GroupSignalDetector; detector = GroupSignalDetector(); "
+        f"from {__package__}.watcher import watch; watch({pid}, {mailbox.path!a}, {mask}, detector)"
     )
     with contextlib.suppress(OSError):
         os.execv(sys.executable, _python(statement))
 
-    from pytest_torchguard.shutdown.watcher import watch
-    from pytest_torchguard.shutdown.witness import Witness
+    from pytest_torchguard.shutdown.watcher import watch  # late, so that the tests' process never loads it
 
-    watch(pid, folder.path, mask, Witness())
+    watch(pid, mailbox.path, mask, GroupSignalDetector())

@@ -31,7 +31,7 @@ class Search:
         likely = [test for test in tests if test in suspects]
         if 0 < len(likely) < len(tests) and self._try(likely):
             tests = likely
-        elif not (tests and (self._try(tests) or self._try(tests))):  # a race may need a second go
+        elif not (tests and (self._try(tests) or self._try(tests))):  # a race may not show the first time
             return None
         culprits: list[str] = []
         while tests and len(culprits) < _MOST_CULPRITS:

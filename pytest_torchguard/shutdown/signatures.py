@@ -7,8 +7,8 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_torchguard.shutdown.outcome import IgnoredError, Outcome
-from pytest_torchguard.shutdown.records import Clue, Farewell
+from pytest_torchguard.model import Severity
+from pytest_torchguard.shutdown.mailbox import Evidence, ExitManifest, IgnoredError, Outcome
 from pytest_torchguard.system.source_files import SourceFiles
 
 _SLOW_SECONDS = 10
@@ -19,8 +19,9 @@ class Signature(NamedTuple):
     name: str
     meaning: str
     fix: str
-    #: The words on stderr that give it away, whatever the exit status.
+    #: The words on stderr that identify it, whatever the exit status.
     words: str = ""
+    severity: Severity = "fail"
 
 
 DRIVER = Signature(
@@ -69,46 +70,49 @@ SLOW = Signature(
     "slow",
     "A thread, a child process or an atexit callback held up the exit.",
     "Stop and join threads and processes before the test ends.",
+    severity="warn",
 )
 
 
 class Symptom(NamedTuple):
+    """One thing that went wrong in one exit."""
+
     signature: Signature
     summary: str
     #: Equal for the same failure in another process.
     key: tuple[object, ...]
     output: str = ""
-    clue: Clue | None = None
+    evidence: Evidence | None = None
     #: A crash or a hang. One race at exit can show as either, depending on what else has run.
     fatal: bool = False
 
 
 def symptoms(outcome: Outcome, sources: SourceFiles) -> list[Symptom]:
-    farewell = outcome.farewell
-    if farewell is None or outcome.disturbed:
+    manifest = outcome.manifest
+    if manifest is None or outcome.interrupted:
         return []
-    found = [*_ending(outcome, farewell), *_ignored_errors(outcome, farewell, sources)]
+    found = [*_ending(outcome, manifest), *_ignored_errors(outcome, manifest, sources)]
     if not found and outcome.seconds > _SLOW_SECONDS:
         found.append(Symptom(SLOW, f"interpreter exit took {outcome.seconds:.0f} s", (SLOW.name,)))
-    return list({(symptom.key, symptom.clue): symptom for symptom in found}.values())
+    return list({(symptom.key, symptom.evidence): symptom for symptom in found}.values())
 
 
-def _ending(outcome: Outcome, farewell: Farewell) -> Iterator[Symptom]:
+def _ending(outcome: Outcome, manifest: ExitManifest) -> Iterator[Symptom]:
     if outcome.hung:
-        summary = f"the interpreter hung at exit, and was ended after {farewell.timeout:g} s"
-        for clue in _hang_clues(outcome.stacks, farewell) or [None]:  # type: ignore[list-item]
-            yield Symptom(HANG, summary, (HANG.name,), outcome.stacks.strip(), clue, fatal=True)
+        summary = f"the interpreter hung at exit, and was ended after {manifest.timeout:g} s"
+        for evidence in _hang_evidence(outcome.stacks, manifest) or [None]:  # type: ignore[list-item]
+            yield Symptom(HANG, summary, (HANG.name,), outcome.stacks.strip(), evidence, fatal=True)
         return
     lines = [line for line in outcome.stderr.splitlines() if line.strip()]
     signature, what = None, ""
     if outcome.status < 0:
         signature, what = CRASH, f"died of {_signal_name(-outcome.status)} at exit"
-    elif outcome.status != farewell.status:
-        signature, what = STATUS, f"exited with status {outcome.status}, not pytest's {farewell.status}"
+    elif outcome.status != manifest.status:
+        signature, what = STATUS, f"exited with status {outcome.status}, not pytest's {manifest.status}"
     for known in (DRIVER, PRODUCER, DAEMON_THREAD) if signature is CRASH else (DRIVER, PRODUCER):
-        if telling := [line for line in lines if known.words in line]:
+        if matching := [line for line in lines if known.words in line]:
             summary = f'the interpreter {what or "exited"} with "{known.words}"'
-            yield Symptom(known, summary, (known.name,), telling[0].strip(), fatal=signature is CRASH)
+            yield Symptom(known, summary, (known.name,), matching[0].strip(), fatal=signature is CRASH)
             return
     if signature:
         key = signature.name, outcome.status
@@ -121,36 +125,36 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _hang_clues(stacks: str, farewell: Farewell) -> list[Clue]:
+def _hang_evidence(stacks: str, manifest: ExitManifest) -> list[Evidence]:
     """Read faulthandler's dump. The main thread is the last in it, and a thread's outermost frame too."""
     threads = re.findall(r"[Tt]hread (0x[0-9a-f]+).*\n((?:  .*\n?)*)", stacks)
     main = re.findall(r'File "(.*)", line \S+ in (.*)', threads[-1][1]) if threads else []
     if main and main[0][1] == "_shutdown":  # joining the non-daemon threads
-        return [clue for ident, _ in threads if (clue := farewell.threads.get(int(ident, 16)))]
-    clue = farewell.callbacks.get(main[-1]) if main else None
-    # multiprocessing's one callback waits for everybody's children.
-    return [clue] if clue and main[-1][1] != "_exit_function" else []
+        return [evidence for ident, _ in threads if (evidence := manifest.threads.get(int(ident, 16)))]
+    evidence = manifest.callbacks.get(main[-1]) if main else None
+    # multiprocessing's callback joins the children of all tests, so who registered it proves nothing.
+    return [evidence] if evidence and main[-1][1] != "_exit_function" else []
 
 
-def _ignored_errors(outcome: Outcome, farewell: Farewell, sources: SourceFiles) -> Iterator[Symptom]:
+def _ignored_errors(outcome: Outcome, manifest: ExitManifest, sources: SourceFiles) -> Iterator[Symptom]:
     for error in outcome.errors:
-        clue = _error_clue(error, farewell)
+        evidence = _error_evidence(error, manifest)
         # An executor's finalizer has no `self`, and is known only by its file.
-        files = [error.frames[0][0]] if error.frames and clue is None else []
-        if farewell.reported.intersection([*files, *(instance for *_, instance in error.frames)]):
+        files = [error.frames[0][0]] if error.frames and evidence is None else []
+        if manifest.reported.intersection([*files, *(instance for *_, instance in error.frames)]):
             continue
         where = "an atexit callback" if error.at_exit_callback else "a finalizer"
         message = error.message.partition("\n")[0]
         summary = f"an error was ignored at exit, in {where}: {error.type}{message and ': '}{message}"
         frames = [f"{sources.short(file)}:{line} in {name}" for file, line, name, _ in error.frames]
         key = IGNORED.name, error.type, *frames[-1:]
-        yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), clue)
+        yield Symptom(IGNORED, summary, key, "\n".join(frames[-_LINES_SHOWN:]), evidence)
 
 
-def _error_clue(error: IgnoredError, farewell: Farewell) -> Clue | None:
+def _error_evidence(error: IgnoredError, manifest: ExitManifest) -> Evidence | None:
     if not error.at_exit_callback:
-        return farewell.objects.get(error.frames[0][3]) if error.frames else None
-    if error.callback_id in farewell.callbacks or not error.frames:
-        return farewell.callbacks.get(error.callback_id)
+        return manifest.objects.get(error.frames[0][3]) if error.frames else None
+    if error.callback_id in manifest.callbacks or not error.frames:
+        return manifest.callbacks.get(error.callback_id)
     file, _, function, _ = error.frames[0]  # Python 3.13 no longer says which callback it was
-    return farewell.callbacks.get((file, function))
+    return manifest.callbacks.get((file, function))

@@ -175,5 +175,5 @@ def test_full_disk_while_amending_reports_keeps_the_exit_verdict(suite):
 
 def test_no_room_for_the_watchers_records(suite):
     full = "OSError(errno.ENOSPC, 'No space left on device')"
-    suite.write(CLEAN).write(breaking("shutdown.records", "Folder.post", full), "conftest.py")
+    suite.write(CLEAN).write(breaking("shutdown.mailbox", "Mailbox.post", full), "conftest.py")
     assert_contained(suite.guarded(), "exit")

@@ -15,11 +15,11 @@ from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.system.unmocked import unmocked
 
-#: Tells a new interpreter its folder. It is removed at once, so that no nested pytest run takes it up.
-FOLDER_VARIABLE = "_PYTEST_TORCHGUARD_FOLDER"
+#: Tells a new interpreter where its mailbox is. The plugin unsets it, so that a nested pytest run does not use it.
+MAILBOX_VARIABLE = "_PYTEST_TORCHGUARD_FOLDER"
 
 
-class Clue(NamedTuple):
+class Evidence(NamedTuple):
     """Who registered a callback, started a thread or made an object, and where."""
 
     owner: Owner
@@ -28,9 +28,10 @@ class Clue(NamedTuple):
 
 
 @dataclass
-class Farewell:
-    """Left by a process when pytest has finished in it, and only if its exit is to be judged."""
+class ExitManifest:
+    """What is needed to judge a process's exit. It is posted when pytest has finished, if a guarded test ran."""
 
+    #: The status that pytest chose.
     status: int
     timeout: float
     #: The tests that ran, in order, with their durations.
@@ -41,18 +42,18 @@ class Farewell:
     suspects: set[str] = field(default_factory=set)
     allow: dict[str, tuple[Rule, ...]] = field(default_factory=dict)
     #: Non-daemon threads by ident; callbacks and objects by id; callbacks by file and function name.
-    threads: dict[int, Clue] = field(default_factory=dict)
-    callbacks: dict[object, Clue | None] = field(default_factory=dict)
-    objects: dict[int, Clue] = field(default_factory=dict)
+    threads: dict[int, Evidence] = field(default_factory=dict)
+    callbacks: dict[object, Evidence | None] = field(default_factory=dict)
+    objects: dict[int, Evidence] = field(default_factory=dict)
     #: The ids of objects that already have a finding, and the files that implement them.
     reported: set[int | str] = field(default_factory=set)
 
 
-class Brief(NamedTuple):
+class RunInfo(NamedTuple):
     """What the watcher needs in order to replay tests and to amend the reports."""
 
     settings: Settings
-    folder: Path
+    cwd: Path
     args: list[str]
     #: `args` without those that select tests or write reports.
     options: list[str]
@@ -60,19 +61,46 @@ class Brief(NamedTuple):
     last_failed: Path | None
 
 
-class Order(NamedTuple):
+class ReplayRequest(NamedTuple):
     """What a replay collects and runs. None is whatever its arguments say."""
 
     files: list[str] | None = None
     tests: list[str] | None = None
 
 
-class Folder:
+class IgnoredError(NamedTuple):
+    at_exit_callback: bool
+    type: str
+    message: str
+    callback_id: int
+    #: The traceback, outermost first: file, line, function and the id of its `self`.
+    frames: tuple[tuple[str, int, str, int], ...]
+
+
+@dataclass
+class Outcome:
+    """How a watched process ended."""
+
+    #: Negative for a signal.
+    status: int
+    manifest: ExitManifest | None = None
+    seconds: float = 0
+    hung: bool = False
+    #: Whether its exit was cut off from outside. Such an exit says nothing about the tests.
+    interrupted: bool = False
+    stderr: str = ""
+    stacks: str = ""
+    errors: list[IgnoredError] = field(default_factory=list)
+
+
+class Mailbox:
+    """Files outlive the process that wrote them, however it dies, and keep no descriptor open in it."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
     @classmethod
-    def create(cls, parent: Folder | None = None) -> Folder:
+    def create(cls, parent: Mailbox | None = None) -> Mailbox:
         return cls(tempfile.mkdtemp(prefix="" if parent else "torchguard-", dir=parent.path if parent else None))
 
     def file(self, name: str) -> str:
@@ -91,7 +119,7 @@ class Folder:
             unmocked.close(fd)
 
     def read(self, name: str) -> list[Any]:
-        """Each record that was posted whole."""
+        """The records posted under this name, without a last one that was only half written."""
         records = []
         with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
             with open(self.file(name), "rb") as file:
@@ -107,5 +135,5 @@ class Folder:
             return Path(self.file(name)).read_text(errors="replace")
         return ""
 
-    def subfolders(self) -> list[Folder]:
-        return [Folder(str(path)) for path in sorted(Path(self.path).iterdir()) if path.is_dir()]
+    def of_workers(self) -> list[Mailbox]:
+        return [Mailbox(str(path)) for path in sorted(Path(self.path).iterdir()) if path.is_dir()]

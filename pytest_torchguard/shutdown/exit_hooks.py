@@ -1,4 +1,4 @@
-"""The watched process's part: from the moment that its exit begins, it lets the watcher listen."""
+"""What a watched process records for its watcher while it exits: stderr, ignored errors and stacks."""
 
 from __future__ import annotations
 
@@ -9,30 +9,32 @@ import sys
 import threading
 from typing import Any
 
-from pytest_torchguard.shutdown.records import Farewell, Folder
+from pytest_torchguard.shutdown.mailbox import ExitManifest, Mailbox
 from pytest_torchguard.system.unmocked import unmocked
 
 
 def dump_signal() -> int:
+    """The signal that asks for all stacks. Programs rarely use the last real-time signals."""
     return signal.SIGRTMAX - 1
 
 
-def take_leave(folder: Folder, farewell: Farewell) -> None:
-    folder.post("farewell", farewell)
+def install_exit_hooks(mailbox: Mailbox, manifest: ExitManifest) -> None:
+    mailbox.post("manifest", manifest)
     pid = unmocked.getpid()
 
     def exit_begins() -> None:
         if unmocked.getpid() != pid:
             return
         try:
-            faulthandler.register(dump_signal(), folder.open_to_append("stacks"))
-            _record_ignored_errors(folder.open_to_append("errors"))
-            # Only now does stderr stop being the terminal. The file's appearance starts the exit clock.
-            os.dup2(folder.open_to_append("stderr"), 2)
+            faulthandler.register(dump_signal(), mailbox.open_to_append("stacks"))
+            _record_ignored_errors(mailbox.open_to_append("errors"))
+            # The watcher starts timing the exit when this file appears, and copies it to the real stderr.
+            os.dup2(mailbox.open_to_append("stderr"), 2)
         except OSError:
             pass  # out of descriptors: the exit status is still judged
 
-    # Unlike atexit, this runs before Python joins non-daemon threads. An xdist worker may idle until then.
+    # Unlike atexit, this runs before Python joins non-daemon threads. Don't start sooner: an xdist worker
+    # that has finished its tests waits for the others, and that is no hang.
     register = getattr(threading, "_register_atexit", None)
     register(exit_begins) if register else exit_begins()
 
