@@ -10,17 +10,9 @@ from collections.abc import Iterable
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SECONDS_TO_ARRIVE = 0.05
-#: The watcher blocks these signals and waits for them. It passes on all but SIGCHLD.
-AWAITED = (
-    signal.SIGCHLD,
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGABRT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-)
+_AWAITED_NAMES = "SIGCHLD", "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGABRT", "SIGUSR1", "SIGUSR2"
+#: The watcher blocks these and waits for them. They are found by name, because Windows imports this module too.
+AWAITED = [number for number in signal.Signals if number.name in _AWAITED_NAMES]
 
 
 def _prctl(option: int, value: int) -> None:
