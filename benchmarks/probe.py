@@ -42,16 +42,14 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     if config.getoption("probe_own_time"):
-        from pytest_torchguard.blame.ledger import Ledger
+        from pytest_torchguard.blame.monitor import Monitor
         from pytest_torchguard.plugin.guard import Guard
-        from pytest_torchguard.plugin.judge import Judge
         from pytest_torchguard.system.patching import Patches
 
         gc.callbacks.append(_time_own_collections)
         for cls, names in [
-            (Ledger, ["poll", "close"]),
-            (Judge, ["findings", "explanation"]),
-            (Guard, ["__init__", "_judge"]),
+            (Monitor, ["__init__", "poll", "close", "check", "check_early", "explain"]),
+            (Guard, ["__init__"]),
             (Patches, ["notify"]),
         ]:
             for name in names:

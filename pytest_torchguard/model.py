@@ -1,32 +1,21 @@
-"""The data that every layer shares, and its plain form for JSON and for crossing process borders."""
-
-from __future__ import annotations
+"""The data that every layer shares, and a finding's plain form for JSON."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-KINDS = (
-    "dataloader",
-    "process",
-    "thread",
-    "fd",
-    "shm",
-    "distributed",
-    "cuda",
-    "state",
-    "checkpoint",
-    "teardown",
-    "exit",
-)
-
 Severity = Literal["fail", "warn", "accepted"]
 Plain = dict[str, Any]
+#: The label of the line in a message that says why a finding is only a warning.
+ONLY_WARNS = "only warns"
 
 
 class Frame(NamedTuple):
     file: str
     line: int
     function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
 
 
 class Owner(NamedTuple):
@@ -50,7 +39,7 @@ class Finding:
     severity: Severity
     owner: Owner
     summary: str
-    #: What sort of object or check this is. It selects the advice.
+    #: What sort of object or check this is.
     subject: str
     origin: Frame | None = None
     #: The creating stack, innermost frame first.
@@ -66,6 +55,12 @@ class Finding:
     reason: str | None = None
     #: What to do about it.
     fix: str = ""
+    # The fields below are private to the plugin, and are not in the JSON report.
+    #: The verb before the origin in a message, as in "opened at". If empty, the kind's is used.
+    action: str = ""
+    accepted_by: Literal["rule", "baseline", "update"] | None = None
+    #: Whether it only warns because its owner has failed for another reason.
+    failed_anyway: bool = False
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -76,6 +71,16 @@ class Finding:
     def names(self) -> list[str]:
         """What a `KIND:NAME` rule is matched against."""
         return [resource.name for resource in self.resources if resource.kind == self.kind]
+
+    @property
+    def library_frame(self) -> Frame | None:
+        """Where a library did the creating that the origin line asked for."""
+        for frame in self.stack:
+            if frame == self.origin:
+                break
+            if frame.file.startswith("site-packages/") and frame.file.split("/")[1] not in ("torch", "_pytest"):
+                return frame
+        return None
 
 
 def to_plain(finding: Finding) -> Plain:
@@ -96,22 +101,11 @@ def to_plain(finding: Finding) -> Plain:
     }
 
 
-def from_plain(plain: Plain) -> Finding:
-    return Finding(
-        kind=plain["kind"],
-        severity=plain["severity"],
-        owner=Owner(**plain["owner"]),
-        origin=plain["origin"] and Frame(**plain["origin"]),
-        summary=plain["summary"],
-        subject=plain["subject"],
-        stack=tuple(Frame(**frame) for frame in plain["stack"]),
-        resources=tuple(Resource(**resource) for resource in plain["resources"]),
-        holder=plain["holder"],
-        filled_at=plain["filled_at"] and Frame(**plain["filled_at"]),
-        details=tuple(plain["details"].items()),
-        reason=plain["reason"],
-        fix=plain["fix"],
-    )
+class Fault(NamedTuple):
+    """Why one of the plugin's own checks was switched off."""
+
+    message: str
+    traceback: str = ""
 
 
 class Sample(NamedTuple):
@@ -131,7 +125,7 @@ class Run:
     findings: list[Finding] = field(default_factory=list)
     guarded: int = 0
     #: Checks and reports that were switched off, each with the fault that caused it.
-    faults: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, Fault] = field(default_factory=dict)
     stale: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     exit: Literal["clean", "bad", "unwatched"] = "unwatched"

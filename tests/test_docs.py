@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_torchguard.model import KINDS
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.plugin import marks, options
-from pytest_torchguard.policy.rules import CHECK_NAMES
 from pytest_torchguard.shutdown import signatures
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +26,7 @@ def test_kinds_page_lists_every_kind_and_check():
     assert first_column("kinds.md") == set(KINDS)
     text = (ROOT / "docs/kinds.md").read_text()
     exits = [value.name for value in vars(signatures).values() if isinstance(value, signatures.Signature)]
-    assert [name for name in (*CHECK_NAMES["state"], *CHECK_NAMES["cuda"]) if f"`{name}`" not in text] == []
+    assert [name for kind in KINDS.values() for name in kind.check_names if f"`{name}`" not in text] == []
     assert first_column("exit.md") == set(exits)
 
 

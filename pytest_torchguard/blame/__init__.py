@@ -1,1 +1,1 @@
-"""Whose is it, and is it still there?"""
+"""Whose is it, and is it still there? Start at `monitor.py`."""

@@ -1,101 +1,109 @@
-"""Putting leaks into words."""
-
-from __future__ import annotations
+"""Putting leaks into words. Each finding is worded here, once, and carries its fix."""
 
 import collections
 import itertools
-from dataclasses import dataclass
+from dataclasses import replace
+from types import CodeType
+from typing import NamedTuple
 
-from pytest_torchguard.blame.bundles import Bundle
-from pytest_torchguard.blame.ledger import Ledger
-from pytest_torchguard.model import Finding, Owner, Resource, counted, in_bytes
-from pytest_torchguard.system.source_files import RawFrame, SourceFiles
-from pytest_torchguard.trackers.base import Facts, Rank
-from pytest_torchguard.trackers.makers import LOADER
+from pytest_torchguard.blame.groups import Group, Leak
+from pytest_torchguard.blame.holders import Holder, find_holder
+from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import ONLY_WARNS, Finding, Frame, counted, in_bytes
+from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
 
 _LABELS_SHOWN = 4
 _LABEL_WIDTH = 160
-_PART_NOUNS = {Rank.THREAD: "thread", Rank.MEMORY: "shared object", Rank.DESCRIPTOR: "descriptor"}
+_HOLDER_SEARCH = "kept by"
 
 
-@dataclass
-class Leak:
-    """A bundle as it was at one moment, which can still be told after it has gone."""
-
-    bundle: Bundle
-    kind: str
-    stack: tuple[RawFrame, ...]
-    leads: list[Facts]
-    resources: list[Resource]
-    other_parts: list[str]
-    doubt: str = ""
-    holder: str | None = None
+class Reported(NamedTuple):
+    finding: Finding
+    #: The resources that it is about.
+    parts: list[Tracked]
 
 
-def describe(bundle: Bundle, ledger: Ledger) -> Leak | None:
-    leads: list[Facts] = []
-    resources: list[Resource] = []
-    other_parts: list[str] = []
-    kind, rank, whole = bundle.kind, bundle.lead.rank, bundle.whole
-    for part in bundle.parts:
-        if (facts := ledger.describe(part)) is None:
-            return None
-        resources.append(Resource(kind if part.rank == rank else part.kind, facts.name))
-        if part.rank == rank:
-            leads.append(facts)
-        else:
-            other_parts.append("prefetched tensor" if part in bundle.batches else _PART_NOUNS[part.rank])
-    doubt = leads[0].doubt
-    if whole:
-        maker = whole.maker
-        if maker.member and rank in (Rank.PROCESS, Rank.THREAD):
-            noun = maker.member if rank is Rank.PROCESS or maker is not LOADER else "DataLoader thread"
-            leads = [facts._replace(noun=noun, subject=maker.subject) for facts in leads]
-        elif rank is Rank.DESCRIPTOR:
-            leads = [facts._replace(subject=maker.subject, details=(("part of", maker.title),)) for facts in leads]
-            if maker is LOADER and whole.ref() is None:
-                doubt = "the loader is gone, and only torch's own exit hook keeps these"
-        elif maker.subject == "mp_process":
-            leads = [facts._replace(subject=maker.subject) for facts in leads]
-    return Leak(bundle, kind, bundle.lead.birth.stack, leads, resources, other_parts, doubt)
+def split_off_accepted(
+    groups: list[Group], scope: OwnerScope, options: CheckOptions, context: TrackerContext
+) -> tuple[list[Leak], list[Group]]:
+    """The leaks that the user accepts, which need no wait and no collection, and the other groups."""
+    leaks = (leak for group in groups if (leak := group.describe(context)))
+    accepted = {
+        leak.group: leak
+        for leak in leaks
+        if options.decide(_word([leak], scope, context.sources)).severity == "accepted"
+    }
+    return list(accepted.values()), [group for group in groups if group not in accepted]
 
 
-def to_finding(leaks: list[Leak], owner: Owner, sources: SourceFiles) -> Finding:
-    """One finding for leaks that are alike."""
-    first = leaks[0]
-    leads = [facts for leak in leaks for facts in leak.leads]
-    details = list(leads[0].details)
+def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, context: TrackerContext) -> list[Reported]:
+    """One finding for all leaks of one sort from one line, with its verdict and with what keeps it alive."""
+    alike: dict[object, tuple[Finding, list[Leak]]] = {}
+    for leak in leaks:
+        verdict = options.decide(_word([leak], scope, context.sources))
+        key = verdict.identity, leak.leads[0].state, leak.ended_by
+        alike.setdefault(key, (verdict, []))[1].append(leak)
+    reported = []
+    for verdict, same in alike.values():
+        finding = _word(same, scope, context.sources)
+        finding = replace(finding, severity=verdict.severity, reason=verdict.reason, accepted_by=verdict.accepted_by)
+        if finding.severity != "accepted" and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
+            with context.faults.contained(_HOLDER_SEARCH):
+                if holder := find_holder(same[0].group, context.sources):
+                    finding = _with_holder(finding, holder, same[0], scope, context.sources)
+        reported.append(Reported(finding, [part for leak in same for part in leak.group.parts]))
+    return reported
+
+
+def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
+    first, leads = leaks[0], [description for leak in leaks for description in leak.leads]
+    kind, lead = KINDS[first.kind], leads[0]
+    fix, warn_reason, holder = lead.fix or kind.advice[lead.subject], lead.warn_reason, None
+    if first.ended_by == "collection":
+        fix = f"Break the cycle, or let go of it by hand. {fix}"
+        warn_reason = "only a garbage collection stops it, because it is in a reference cycle"
+    elif first.ended_by == "dropping self":
+        fix = f"Delete the attribute in teardown_method. {fix}"
+        warn_reason = "only pytest holds it" if kind.kept_on_self == "warn" else ""
+        holder = "the test's `self`, which pytest keeps to the end of the run"
+    details = list(lead.details)
     if others := collections.Counter(noun for leak in leaks for noun in leak.other_parts):
         details.append(("also holds", ", ".join(counted(count, noun) for noun, count in others.most_common())))
-    if first.doubt:
-        details.append(("only warns", first.doubt))
+    if warn_reason:
+        details.append((ONLY_WARNS, warn_reason))
     return Finding(
-        kind=first.kind,
-        severity="warn" if first.doubt else "fail",
-        owner=owner,
+        kind=kind.name,
+        severity="warn" if warn_reason else "fail",
+        owner=scope.owner,
         summary=_summary(leads),
-        subject=leads[0].subject,
+        subject=lead.subject,
         origin=sources.origin(first.stack),
         stack=sources.frames(first.stack),
         resources=tuple(resource for leak in leaks for resource in leak.resources),
-        holder=first.holder,
+        holder=holder,
         details=tuple(details),
+        fix=fix,
+        action=lead.action or kind.action,
     )
 
 
-def _summary(leads: list[Facts]) -> str:
+def _summary(leads: list[Description]) -> str:
+    """For example "2 Pool workers are still alive (pids 12, 13)"."""
     first, count = leads[0], len(leads)
     if first.summary:
         return first.summary + (f" (and {count - 1} more like it)" if count > 1 else "")
-    labels = list(dict.fromkeys(_shortened(facts.label) for facts in leads if facts.label))
-    for prefix in "pid ", "fd ":
-        if len(labels) > 1 and all(label.removeprefix(prefix).isdigit() for label in labels):
-            labels = [label.removeprefix(prefix) for label in labels]
-            labels[0] = f"{prefix.strip()}s {labels[0]}"
+    if count > 1 and first.label_prefix and all(lead.label_prefix == first.label_prefix for lead in leads):
+        labels = [f"{first.label_prefix}s {first.label}", *(lead.label for lead in leads[1:])]
+    else:
+        labels = [_shortened(f"{lead.label_prefix} {lead.label}".lstrip()) for lead in leads if lead.label]
+    labels = list(dict.fromkeys(labels))
     shown = max(1, sum(width <= _LABEL_WIDTH for width in itertools.accumulate(map(len, labels[:_LABELS_SHOWN]))))
     if len(labels) > shown:
         labels[shown:] = ["..."]
-    if size := sum(facts.size for facts in leads):
+    if size := sum(lead.size for lead in leads):
         labels.append(in_bytes(size))
     text = f"{counted(count, first.noun)} {'is' if count == 1 else 'are'} {first.state}"
     return f"{text} ({', '.join(labels)})" if labels else text
@@ -104,3 +112,24 @@ def _summary(leads: list[Facts]) -> str:
 def _shortened(label: str) -> str:
     half = _LABEL_WIDTH // 2
     return label if len(label) <= _LABEL_WIDTH else f"{label[:half]}...{label[-half:]}"
+
+
+def _with_holder(finding: Finding, holder: Holder, leak: Leak, scope: OwnerScope, sources: SourceFiles) -> Finding:
+    # If a global keeps it, and code other than the test's put it there, any test could have been the first to do so.
+    filled_at = None
+    if holder.global_of and finding.origin and not _is_inside(finding.origin, scope.code, sources):
+        filled_at = finding.origin
+    elif holder.global_of is CodeOrigin.LIBRARY:
+        filled_at = sources.innermost(leak.stack, CodeOrigin.LIBRARY)
+    fix = finding.fix
+    if holder.cache:
+        fix = f"Call {holder.cache}.cache_clear(), or use a fixture and no cache. {fix}"
+    return replace(finding, holder=holder.path, filled_at=filled_at, fix=fix)
+
+
+def _is_inside(frame: Frame, code: CodeType | None, sources: SourceFiles) -> bool:
+    """Whether the frame's line is in this function, or in one nested in it. True if the function is unknown."""
+    if code is None:
+        return True
+    last = max(line or 0 for _, _, line in code.co_lines())
+    return sources.short(code.co_filename) == frame.file and code.co_firstlineno <= frame.line <= last

@@ -1,7 +1,5 @@
 """A bounded, breadth-first walk over references, which runs none of the user's code."""
 
-from __future__ import annotations
-
 import collections
 import gc
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
@@ -9,27 +7,18 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.trackers.handles import GRAPH, Reader, Readers
+from pytest_torchguard.tracking.handles import GRAPH, Reader, Readers, class_attributes, is_handle
 
 Expander = Callable[[Any], Iterable[object]]
 
-# pytest's objects lead to every test and fixture of the run.
+# The walk does not enter these: from pytest's objects it would reach every test and fixture of the run.
 _OPAQUE_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet", "pytest_torchguard")
 _ATOMS = {id(cls) for cls in (int, str, float, bytes, bool, type(None))}
-
-
-def class_attributes(cls: type) -> dict[str, Any]:
-    return type.__dict__["__dict__"].__get__(cls)  # type: ignore[no-any-return]
 
 
 def is_a(item: object, base: type) -> bool:
     """`isinstance`, without asking the object for its `__class__`."""
     return type.__subclasscheck__(base, type(item))
-
-
-def are_young(items: Iterable[object]) -> bool:
-    """Whether no collection has yet moved any of these to the oldest generation."""
-    return not set(map(id, items)).difference(map(id, gc.get_objects(0)), map(id, gc.get_objects(1)))
 
 
 def _nothing(item: object) -> Iterable[object]:
@@ -83,9 +72,9 @@ class Walk:
     def matches(self, roots: Iterable[object], limit: int, seconds: float = 1e9) -> Iterator[tuple[Any, object]]:
         """Each wanted handle with the object that has it, the nearest to a root first."""
         wanted, parents, plans = self._wanted, self.parents, self._plans
-        atoms_matter = any(isinstance(handle, tuple) and handle[0] in ("number", "name") for handle in wanted)
+        atoms_matter = any(is_handle(handle, "number", "name") for handle in wanted)
         skipped = () if atoms_matter else _ATOMS
-        # Children are looked at one by one, and a list's come last first, so its newest item is found at once.
+        # gc.get_referents gives a list's items last first, so the newest, which is the likely leak, is found at once.
         queue: collections.deque[tuple[object, Iterable[object]]] = collections.deque([(None, roots)])
         deadline, steps = unmocked.monotonic() + seconds, 0
         while queue:
@@ -99,6 +88,7 @@ class Walk:
                 read, expand = plans.get(id(type(item))) or self._plan(type(item))
                 if id(item) in wanted:
                     yield id(item), item
+                # An autograd graph alone does not count: the tensor must itself be on memory that is wanted.
                 if read is not None and (found := [handle for handle in read(item) if handle in wanted]) != [GRAPH]:
                     yield from ((handle, item) for handle in found)
                 queue.append((item, expand(item)))

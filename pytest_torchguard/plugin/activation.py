@@ -1,28 +1,28 @@
-"""Starting the parts that this process needs: the guard, the results and the link to a watcher."""
-
-from __future__ import annotations
+"""Starting the parts that this process needs: the monitor, the guard, the results and the link to a watcher."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import pytest
 
-from pytest_torchguard.model import Plain
-from pytest_torchguard.plugin import watching
+from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.model import Owner
 from pytest_torchguard.plugin.configuration import read_settings
 from pytest_torchguard.plugin.guard import Guard
-from pytest_torchguard.plugin.marks import guarding_of
+from pytest_torchguard.plugin.marks import read_marks
 from pytest_torchguard.plugin.replaying import settings_for_replay
-from pytest_torchguard.plugin.results import Results
+from pytest_torchguard.plugin.results import CollectedTests, Results, SessionPayload, encode
 from pytest_torchguard.plugin.startup import Start
-from pytest_torchguard.plugin.watching import WatcherLink
-from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.plugin.watching import WatcherLink, runs_tests
 from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.rules import BadInput
+from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.tracking.context import TrackingOptions
+from pytest_torchguard.tracking.tracked import OwnerScope
 
-if TYPE_CHECKING:
-    from pytest_torchguard.plugin.collected import CollectedTests
+_GUARD = "the guard"
 
 
 @contextlib.contextmanager
@@ -40,50 +40,64 @@ class Activation:
         self._is_worker = hasattr(config, "workerinput")
         with _as_usage_error(config):
             settings = read_settings(config, config.option)
-            self.settings = settings_for_replay(settings) if start.replaying else settings
-            self._policy = Policy(self.settings)
-        self.guard: Guard | None = None
+            self._settings = settings_for_replay(settings) if start.replaying else settings
+            self._policy = Policy(self._settings)
         self._faults = Faults()
-        self._collected: CollectedTests | None = None
-        self.watcher = WatcherLink(config, self.settings, self._faults, start.mailbox, start.unwatched)
+        #: These two start only if this process runs tests that may be guarded.
+        self._monitor: Monitor | None = None
+        self.guard: Guard | None = None
+        self._marks: dict[pytest.Item, MarkOptions] = {}
+        self._collected = CollectedTests(config) if self._settings.baseline else None
+        self.watcher = WatcherLink(config, self._settings, self._faults, start.mailbox, start.unwatched)
 
-        register = config.pluginmanager.register
-        register(self)
-        if not (start.replaying or self._is_worker):
-            results = Results(config, self._policy, self.watcher)
-            results.local_news = self._closing_news
-            register(results)
-        register(self.watcher)
-        if self.settings.baseline:
-            from pytest_torchguard.plugin import collected
+        reports_here = not (start.replaying or self._is_worker)
+        results = Results(config, self._policy, self.watcher, self._session_payload) if reports_here else None
+        for plugin in filter(None, (self, results, self.watcher, self._collected)):
+            config.pluginmanager.register(plugin)
 
-            self._collected = collected.CollectedTests(config)
-            register(self._collected)
+    def start_monitor(self) -> None:
+        """The earlier the better: it must see what test modules create as they are imported."""
+        if self._monitor is None and not self._faults:
+            settings = self._settings
+            options = TrackingOptions(str(settings.root), settings.off, self.watcher.pid, not settings.report_only)
+            with self._faults.contained(_GUARD):
+                self._monitor = Monitor(options, self._faults)
+                self._config.add_cleanup(self._monitor.stop)
+                self.watcher.gather_evidence(self._monitor)
 
-    def start_guard(self) -> None:
-        if self.guard is None and not self._faults:
-            with self._faults.contained("the guard"):
-                self.guard = Guard(self._config, self._policy, self._faults, self.watcher.pid)
-                self._config.pluginmanager.register(self.guard)
-                self.watcher.gather_evidence(self.guard.ledger)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if self._monitor is None or not isinstance(collector, pytest.File):
+            return (yield)
+        scope = OwnerScope(Owner("collection", collector.nodeid))
+        try:
+            with self._monitor.running(scope):
+                return (yield)
+        finally:
+            self._monitor.close(scope)
 
-    def read_marks(self, items: list[pytest.Item]) -> None:
+    def start_guard(self, items: list[pytest.Item]) -> None:
+        """After collection, so that the guard's hooks are registered last and wrap those of every conftest."""
         with _as_usage_error(self._config):
-            guarded = {item: guarding for item in items if (guarding := guarding_of(item, self.settings))}
-        if guarded and watching.runs_tests(self._config.option):
-            self.start_guard()
-        if self.guard:
-            self.guard.guarded = guarded
-            self.watcher.set_guarded_tests(guarded)
+            self._marks.update((item, marks) for item in items if (marks := read_marks(item, self._settings)))
+        if self._marks and runs_tests(self._config.option):
+            self.start_monitor()
+        if self._monitor and self.guard is None:
+            with self._faults.contained(_GUARD):
+                self.guard = Guard(self._config, self._policy, self._monitor, self._marks)
+                self._config.pluginmanager.register(self.guard)
+                self.watcher.set_guarded_tests(self._marks)
 
-    def _closing_news(self) -> Plain:
+    def _session_payload(self) -> SessionPayload:
         if self.guard is None:
-            return {"faults": dict(self._faults)}
-        return {**self.guard.closing_news(), **(self._collected.closing_news() if self._collected else {})}
+            return SessionPayload(faults=dict(self._faults))
+        payload = self.guard.session_payload()
+        payload.suite = self._collected.suite() if self._collected else None
+        return payload
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_sessionfinish(self) -> Any:
+    def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
         result = yield
         if self._is_worker:
-            vars(self._config)["workeroutput"]["torchguard"] = self._closing_news()
+            vars(self._config)["workeroutput"]["torchguard"] = encode(self._session_payload())
         return result

@@ -1,7 +1,5 @@
 """Reading and checking the settings."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path
@@ -9,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_torchguard.plugin.options import ini_value
-from pytest_torchguard.policy.errors import BadInput
-from pytest_torchguard.policy.rules import Rule, parse_rules
+from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules
 from pytest_torchguard.policy.settings import Settings, parse_seconds, parse_switch
 
 

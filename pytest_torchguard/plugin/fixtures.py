@@ -1,52 +1,58 @@
-"""Fixtures that are wider than one test, as owners."""
-
-from __future__ import annotations
+"""Fixtures that are wider than one test. Each is an owner, with a scope of its own."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import pytest
 
-from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.model import Owner
 from pytest_torchguard.plugin import internals
-from pytest_torchguard.plugin.judge import Judge, code_of
 from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.patching import Call
-from pytest_torchguard.trackers.births import Tenure
+from pytest_torchguard.tracking.tracked import OwnerScope
 
 __tracebackhide__ = True
 
+# pytest runs setup_module, setup_class and setUpClass as fixtures with such names.
 _XUNIT = re.compile(r"_+(?:xunit|unittest)_(setup_module|setup_class|setUpClass)_fixture")
 
 
-class _Fixture:
-    #: What the guarded tests that used it allow, taken together.
-    guarding: MarkOptions | None = None
-    failed = user_raised = False
+def code_of(function: Any) -> CodeType | None:
+    with contextlib.suppress(ValueError):
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return code if isinstance(code, CodeType) else None
+    return None
 
-    def __init__(self, tenure: Tenure, definition: Any) -> None:
-        self.tenure = tenure
-        self.name: str = definition.argname
-        self.function: object = definition.func
+
+@dataclass(eq=False)
+class WiderFixture:
+    name: str
+    scope: OwnerScope
+    #: What the marks of the guarded tests that used it say, taken together. None if no such test did.
+    marks: MarkOptions | None = None
+    #: Whether its own set-up or teardown raised.
+    failed: bool = False
+    #: Whether a test that used it raised.
+    user_raised: bool = False
 
 
 class WiderFixtures:
-    def __init__(self, judge: Judge, before_teardown: Callable[[], pytest.Item | None]) -> None:
-        """`before_teardown` judges the test that is being torn down, if there is one, and returns it."""
-        self._judge = judge
-        self._ledger = judge.ledger
+    def __init__(
+        self, monitor: Monitor, before_teardown: Callable[[], None], after_teardown: Callable[[WiderFixture], None]
+    ) -> None:
+        self._monitor = monitor
         self._before_teardown = before_teardown
-        self._live: dict[object, _Fixture] = {}
-        self.interrupted = False
-        self.judged: set[str] = set()
-        #: Findings that no report has carried yet.
-        self.findings: list[Finding] = []
-        # No hook runs before a fixture's teardown, or after pytest has let go of its value.
-        self._ledger.scene.patches.wrap(internals.fixture_type(), "finish", self._wrap_finish)
+        self._after_teardown = after_teardown
+        self._live: dict[object, WiderFixture] = {}
+        # pytest has no hook that runs before a fixture's teardown, or after it has let go of the fixture's value.
+        monitor.context.patches.wrap(internals.FixtureDef, "finish", self._wrap_finish)
 
-    @property
     def names(self) -> list[str]:
         return [fixture.name for fixture in self._live.values()]
 
@@ -55,71 +61,60 @@ class WiderFixtures:
             module = vars(node.obj) if xunit[1] == "setup_module" else {}
             return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
         code = code_of(definition.func)
-        file = self._ledger.scene.sources.short(code.co_filename) if code else definition.baseid
+        file = self._monitor.context.sources.short(code.co_filename) if code else definition.baseid
         return Owner("fixture", f"{file}::{definition.argname}")
 
     @contextlib.contextmanager
     def setting_up(self, definition: Any, request: pytest.FixtureRequest) -> Iterator[None]:
-        tenure = Tenure(self._owner(definition, request.node))
-        tenure.guarded = self._ledger.scene.current.guarded
+        # Like setUpClass, a class fixture may keep things on the class.
         test_class = request.cls if request.scope == "class" else None
-        tenure.roots = lambda: [*internals.fixture_holdings(definition), *_class_data(test_class)]
-        fixture = self._live[definition] = _Fixture(tenure, definition)
+        scope = OwnerScope(
+            self._owner(definition, request.node),
+            code_of(definition.func),
+            guarded=self._monitor.context.current.guarded,
+            roots=lambda: [*internals.fixture_holdings(definition), *(vars(test_class).values() if test_class else ())],
+        )
+        fixture = self._live[definition] = WiderFixture(definition.argname, scope)
         try:
-            with self._ledger.running(tenure):
+            with self._running(fixture):
+                yield
+        finally:
+            self._monitor.add_fixture(scope)
+
+    @contextlib.contextmanager
+    def _running(self, fixture: WiderFixture) -> Iterator[None]:
+        try:
+            with self._monitor.running(fixture.scope):
                 yield
         except BaseException:
             fixture.failed = True
             raise
-        finally:
-            self._ledger.fixtures.append(tenure)
 
-    def used_by(self, item: pytest.Item, guarding: MarkOptions | None, *, raised: bool) -> None:
+    def used_by(self, item: pytest.Item, marks: MarkOptions | None, *, raised: bool) -> None:
         used = internals.fixtures_used(item) if self._live else ()
         for fixture in self._live.values():
             if fixture.name in used:
                 fixture.user_raised |= raised
-                if guarding and guarding is not fixture.guarding:
-                    fixture.tenure.guarded = True
-                    fixture.guarding = _together(fixture.guarding or guarding, guarding)
+                if marks:
+                    fixture.scope.guarded = True
+                    fixture.marks = _together(fixture.marks or marks, marks)
 
     def _wrap_finish(self, finish: Call) -> Call:
         def wrapper(definition: Any, *args: Any, **kwargs: Any) -> None:
             fixture = self._live.get(definition)
-            if fixture is None or not self._ledger.scene.patches.active:
+            if fixture is None or not self._monitor.context.patches.active:
                 finish(definition, *args, **kwargs)
                 return
-            item = self._before_teardown()
+            self._before_teardown()
             del self._live[definition]
-            self._ledger.enter(fixture.tenure)
             try:
-                finish(definition, *args, **kwargs)
-            except BaseException:
-                fixture.failed = True
-                raise
+                with self._running(fixture):
+                    finish(definition, *args, **kwargs)
             finally:
-                self._close(fixture, item)
+                self._monitor.remove_fixture(fixture.scope)
+                self._after_teardown(fixture)
 
         return wrapper
-
-    def _close(self, fixture: _Fixture, item: pytest.Item | None) -> None:
-        judge, tenure = self._judge, fixture.tenure
-        if tenure in self._ledger.fixtures:
-            self._ledger.fixtures.remove(tenure)
-        if fixture.guarding and not self.interrupted:
-            if not fixture.failed:
-                self.judged.add(tenure.owner.name)
-            if judge.is_suspicious(tenure):
-                raised = fixture.failed or fixture.user_raised
-                found = judge.findings(tenure, fixture.guarding, fixture.function, item, self.names, raised=raised)
-                self.findings += [judge.policy.conclude(finding, failed_anyway=fixture.failed) for finding in found]
-        self._ledger.leave(tenure)
-        self._ledger.close(tenure)
-
-
-def _class_data(cls: type | None) -> list[object]:
-    """Like setUpClass, a class fixture keeps things on the class."""
-    return list(vars(cls).values()) if cls else []
 
 
 def _together(first: MarkOptions, second: MarkOptions) -> MarkOptions:

@@ -1,211 +1,228 @@
-"""The hooks around each test, in the process that runs it."""
+"""The hooks around each test, in the process that runs it. They connect pytest to the `Monitor`.
+
+A test's scope runs from its set-up to the end of its teardown. It is checked when its teardown report has been made,
+because only then are other plugins done with its fixture values. So are the wider fixtures that were torn down with it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import functools
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
-from pytest_torchguard.blame.ledger import Ledger
-from pytest_torchguard.model import Finding, Owner, Plain, to_plain
-from pytest_torchguard.plugin.fixtures import WiderFixtures
-from pytest_torchguard.plugin.internals import ReportGate, let_capture_bypass, watch_error_catchers
-from pytest_torchguard.plugin.judge import Judge
-from pytest_torchguard.plugin.marks import guarding_of, names_leak_guard
-from pytest_torchguard.plugin.reports import Verdicts, add_explanation
-from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
+from pytest_torchguard.model import Fault, Finding, Owner
+from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
+from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers
+from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
+from pytest_torchguard.plugin.references import PytestReferences, Tracebacks
+from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
+from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
+from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.policy.settings import MarkOptions
-from pytest_torchguard.system.faults import Faults
-from pytest_torchguard.trackers.base import Suspect
-from pytest_torchguard.trackers.births import Tenure
-from pytest_torchguard.trackers.scene import Scene
+from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 __tracebackhide__ = True
 
-_INTERRUPTS = (KeyboardInterrupt, pytest.exit.Exception)
 
+@dataclass(eq=False)
+class RunningTest:
+    item: pytest.Item
+    scope: OwnerScope
+    #: None if the test is not guarded.
+    marks: MarkOptions | None
+    #: How many marks it had at its start. More means that `request.applymarker` was called.
+    mark_count: int
+    #: A skip raises, but is no failure.
+    raised: bool = False
+    failed: bool = False
+    tearing_down: bool = False
+    left_scope: bool = False
+    #: The wider fixtures that were torn down after it, and wait for their check.
+    finished_fixtures: list[WiderFixture] = field(default_factory=list)
+    #: For `leak_guard`: what the function fixtures created, the findings so far, and those it failed the test with.
+    from_setup: frozenset[Tracked] = frozenset()
+    findings: list[Finding] = field(default_factory=list)
+    raised_findings: list[Finding] = field(default_factory=list)
 
-class Case:
-    """One run of one test."""
-
-    failed = raised = tearing_down = judged = False
-    #: What function fixtures had made when the test's body began. Kept for `leak_guard` only.
-    from_setup: frozenset[Suspect] = frozenset()
-
-    def __init__(self, item: pytest.Item, guarding: MarkOptions | None) -> None:
-        self.item = item
-        self.marks = len(item.own_markers)
-        self.tenure = Tenure(Owner("test", item.nodeid))
-        self.findings: list[Finding] = []
-        #: Findings that `leak_guard` has already failed the test with.
-        self.raised_findings: list[Finding] = []
-        self.guard(guarding)
-
-    def guard(self, guarding: MarkOptions | None) -> None:
-        self.guarding = guarding
-        self.tenure.guarded = guarding is not None
-        self.tenure.cpu_only = guarding is not None and guarding.cpu_only
+    def set_marks(self, marks: MarkOptions | None) -> None:
+        self.marks = marks
+        self.scope.guarded = marks is not None
+        self.scope.cpu_only = marks is not None and marks.cpu_only
 
 
 class Guard:
-    def __init__(self, config: pytest.Config, policy: Policy, faults: Faults, reaper: int | None) -> None:
-        self._settings = settings = policy.settings
-        self._scene = Scene(str(config.rootpath), faults, settings.off, reaper)
-        self._scene.intercept_errors = not settings.report_only
-        config.add_cleanup(self._scene.cleanups.close)
-        self.ledger = Ledger(self._scene)
-        let_capture_bypass(self._scene.patches)
-        watch_error_catchers(self._scene.patches, self._scene.error_hook_replaced)
-        self.judge = Judge(self.ledger, policy)
-        self._fixtures = WiderFixtures(self.judge, self._before_wider_teardown)
+    def __init__(
+        self, config: pytest.Config, policy: Policy, monitor: Monitor, marks: Mapping[pytest.Item, MarkOptions]
+    ) -> None:
+        """`marks` has the tests that are guarded."""
+        self.policy = policy
+        self.monitor = monitor
+        self.test: RunningTest | None = None
+        self._marks = marks
+        self._patches = monitor.context.patches
+        self._faults = monitor.context.faults
+        self._fixtures = WiderFixtures(monitor, self._before_wider_teardown, self._after_wider_teardown)
+        self._fixtures_checked: set[str] = set()
+        #: The findings of wider fixtures that no report has carried yet.
+        self._fixture_findings: list[Finding] = []
+        self._interrupted = False
+        self._tracebacks = Tracebacks()
         self._gate = ReportGate(config)
-        self._verdicts = Verdicts(policy, self._scene.faults)
-        config.pluginmanager.register(self.judge.timeouts)
-        self.case: Case | None = None
-        #: The guarded tests that were collected.
-        self.guarded: dict[pytest.Item, MarkOptions] = {}
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        if not isinstance(collector, pytest.File):
-            return (yield)
-        tenure = Tenure(Owner("collection", collector.nodeid))
-        try:
-            with self.ledger.running(tenure):
-                return (yield)
-        finally:
-            self.ledger.close(tenure)
+        self._reports = ReportWriter(policy, self._faults)
+        self._timeouts = Timeouts()
+        config.pluginmanager.register(self._timeouts)
+        watch_error_catchers(self._patches, monitor.context.error_hooks.reinstall)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if self.case is not None:  # its protocol was cut short
-            self._abandon(self.case)
-        self.case = case = Case(item, self.guarded.get(item))
-        if self._scene.patches.active:
-            self.ledger.enter(case.tenure)
-        elif case.guarding:
-            case.guard(None)
-            self._scene.faults["forked tests"] = "a test that runs in a forked process can't be guarded"
+        self._abandon_test()  # in case the previous one was cut short
+        scope = OwnerScope(Owner("test", item.nodeid), code_of(getattr(item, "function", None)))
+        self.test = RunningTest(item, scope, None, len(item.own_markers))
+        if self._patches.active:
+            self.test.set_marks(self._marks.get(item))
+            self.monitor.enter(scope)
+        elif item in self._marks:
+            self._faults["forked tests"] = Fault("a test that runs in a forked process can't be guarded")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
-        node = request.node
-        # Each parameter of a test comes here, and `isinstance` is slow for an abstract class.
-        if (self.case and node is self.case.item) or isinstance(node, pytest.Item) or not self._scene.patches.active:
-            return (yield)
+        if isinstance(request.node, pytest.Item) or not self._patches.active:
+            return (yield)  # a function fixture is a part of its test
         with self._fixtures.setting_up(fixturedef, request):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
-        case = self.case
-        if case is None:
+        if (test := self.test) is None:
             return (yield)
-        case.tearing_down = True
+        test.tearing_down = True
         try:
-            result = yield
-        except _INTERRUPTS:
-            raise
-        except BaseException:
-            case.raised = True
-            self._judge(case)
-            raise
-        self._judge(case)
-        return result
-
-    def _before_wider_teardown(self) -> pytest.Item | None:
-        """The test is judged first, so that the last of a module gets the same verdict as the first."""
-        if self.case is None or not self.case.tearing_down:
-            return None
-        self._judge(self.case)
-        return self.case.item
-
-    def _judge(self, case: Case) -> None:
-        if case.judged or not self._scene.patches.active:
-            return
-        case.judged, item, tenure = True, case.item, case.tenure
-        if len(item.own_markers) != case.marks:
-            self._reread_marks(case)
-        self._fixtures.used_by(item, case.guarding, raised=case.raised)
-        if case.guarding and self.judge.is_suspicious(tenure):
-            function, fixtures = getattr(item, "function", None), self._fixtures.names
-            case.findings += self.judge.findings(tenure, case.guarding, function, item, fixtures, raised=case.raised)
-        self.ledger.leave(tenure, polled=case.guarding is not None)
-        self.ledger.close(tenure)
-
-    def ask_for_guard(self) -> None:
-        """The running test has asked for `leak_guard` by `getfixturevalue`."""
-        if self.case and self.case.guarding is None:
-            self.case.item.add_marker("torchguard")
-            self._reread_marks(self.case)
-
-    def _reread_marks(self, case: Case) -> None:
-        """A fixture or the test itself has called `request.applymarker`."""
-        try:
-            case.guard(guarding_of(case.item, self._settings))
-        except BadInput as error:
-            self._scene.faults["a mark"] = str(error)
+            return (yield)
+        finally:
+            self._leave_scope(test)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        case = self.case
-        if case is None or case.item is not item:
+        test = self.test
+        if test is None or test.item is not item:
             return report
         if call.excinfo is not None:
-            case.raised = True
-            self.judge.tracebacks.add(call.excinfo)
+            test.raised = True
+            self._tracebacks.add(call.excinfo)
         if report.outcome == "failed":
-            case.failed = True
-            if call.excinfo is not None and self.guarded:
-                add_explanation(report, self.judge.explanation(call.excinfo.value, report.capstderr))
+            test.failed = True
+            if call.excinfo is not None and self._marks:
+                add_explanation(report, self.monitor.explain(call.excinfo.value, report.capstderr))
         if call.when == "teardown":
-            self._conclude(case, report)
+            self._finish_test(test, report)
         elif report.outcome == "skipped" or (call.when == "call" and report.outcome == "passed"):
             self._gate.hold(report)
-        elif call.when == "setup" and names_leak_guard(item):
-            self.ledger.poll()
-            case.from_setup = frozenset(case.tenure.suspects)
+        elif call.when == "setup" and uses_leak_guard(item):
+            self.monitor.poll()
+            test.from_setup = frozenset(test.scope.tracked)
         return report
 
-    def _conclude(self, case: Case, teardown: pytest.TestReport) -> None:
-        self._judge(case)
-        self.case, held = None, self._gate.held
-        news: Plain = {}
-        if case.guarding:
-            news["passed"] = not case.failed and held is not None and held.outcome == "passed"
-        if case.findings or case.raised_findings or self._fixtures.findings or case.item in self._verdicts.earlier:
-            of_fixtures, self._fixtures.findings = self._fixtures.findings, []
-            findings = self._verdicts.apply(case.item, case.findings, of_fixtures, case.failed, held, teardown)
-            news["findings"] = [to_plain(finding) for finding in (*case.raised_findings, *findings)]
-        if self._settings.html:
-            news["levels"] = self.ledger.levels()
-        if self._scene.faults:
-            news["faults"] = dict(self._scene.faults)
-        if news:
-            vars(teardown)["torchguard"] = news  # xdist carries a report's attributes to the controller
+    def _finish_test(self, test: RunningTest, teardown: pytest.TestReport) -> None:
+        """Check the test, write the verdict into its reports, and let them go out."""
+        self._leave_scope(test)
+        if test.marks and test.scope.tracked:
+            test.findings += self.monitor.check(test.scope, self._options_for_test(test, test.marks))
+        self.monitor.close(test.scope)
+        while test.finished_fixtures:
+            self._check_fixture(test.finished_fixtures.pop(0), test)
+        self.test, held = None, self._gate.held
+        of_fixtures, self._fixture_findings = self._fixture_findings, []
+        passed = not test.failed and held is not None and held.outcome == "passed"
+        findings = self._reports.write(test.item, test.findings, of_fixtures, test.failed, held, teardown)
+        levels = self.monitor.levels() if self.policy.settings.html else None
+        if test.marks or findings or self._faults or levels:
+            payload = Payload(bool(test.marks), passed, test.raised_findings + findings, dict(self._faults), levels)
+            vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
 
-    def _abandon(self, case: Case) -> None:
-        self.case = None
-        self._gate.release()
-        self.ledger.leave(case.tenure)
-        self.ledger.close(case.tenure)
+    def _leave_scope(self, test: RunningTest) -> None:
+        if test.left_scope or not self._patches.active:
+            return
+        test.left_scope = True
+        if len(test.item.own_markers) != test.mark_count:
+            self._reread_marks(test)
+        self._fixtures.used_by(test.item, test.marks, raised=test.raised)
+        self.monitor.leave(test.scope)
+
+    def check_options(self, marks: MarkOptions, runner: RunnerReferences) -> CheckOptions:
+        grace = self.policy.settings.grace if marks.grace is None else marks.grace
+        decide = functools.partial(self.policy.decide, allow=marks.allow)
+        return CheckOptions(grace, decide, runner, self._timeouts.paused)
+
+    def _options_for_test(self, test: RunningTest, marks: MarkOptions) -> CheckOptions:
+        wider = [*self._fixtures.names(), *(fixture.name for fixture in test.finished_fixtures)]
+        return self.check_options(marks, PytestReferences(self._tracebacks, test.item, wider, raised=test.raised))
+
+    def _options_for_fixture(self, fixture: WiderFixture, marks: MarkOptions, test: RunningTest | None) -> CheckOptions:
+        item, waiting = (test.item, test.finished_fixtures) if test else (None, [])
+        others = [*self._fixtures.names(), *(other.name for other in waiting if other is not fixture)]
+        raised = fixture.failed or fixture.user_raised
+        return self.check_options(marks, PytestReferences(self._tracebacks, item, others, raised=raised))
+
+    def _before_wider_teardown(self) -> None:
+        """That teardown may end a leak by chance. The last test of a module must get the same verdict as the first."""
+        if (test := self.test) is None or not test.tearing_down:
+            return
+        self._leave_scope(test)
+        if test.marks and test.scope.tracked:
+            self.monitor.check_early(test.scope, self._options_for_test(test, test.marks))
+        for fixture in test.finished_fixtures:
+            if fixture.marks:
+                self.monitor.check_early(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test))
+
+    def _after_wider_teardown(self, fixture: WiderFixture) -> None:
+        if self.test and self.test.tearing_down:
+            self.test.finished_fixtures.append(fixture)
+        else:  # it gives way to its next parameter, or the session is ending
+            self._check_fixture(fixture, None)
+
+    def _check_fixture(self, fixture: WiderFixture, test: RunningTest | None) -> None:
+        if fixture.marks and not self._interrupted:
+            if not fixture.failed:
+                self._fixtures_checked.add(fixture.scope.owner.name)
+            for finding in self.monitor.check(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
+                self._fixture_findings.append(self.policy.conclude(finding, failed_anyway=fixture.failed))
+        self.monitor.close(fixture.scope)
+
+    def guard_running_test(self) -> None:
+        """The test has asked for `leak_guard` by `getfixturevalue`."""
+        if self.test and self.test.marks is None:
+            self.test.item.add_marker("torchguard")
+            self._reread_marks(self.test)
+
+    def _reread_marks(self, test: RunningTest) -> None:
+        try:
+            test.set_marks(read_marks(test.item, self.policy.settings))
+        except BadInput as error:
+            self._faults["a mark"] = Fault(str(error))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
-        self._fixtures.interrupted = True
-        if self.case is not None:
-            self._abandon(self.case)
+        self._interrupted = True
+        self._abandon_test()
 
-    def closing_news(self) -> Plain:
-        """What no test's report has carried."""
-        return {
-            "findings": [to_plain(finding) for finding in self._fixtures.findings],
-            "faults": dict(self._scene.faults),
-            "fixtures": sorted(self._fixtures.judged),
-        }
+    def _abandon_test(self) -> None:
+        test, self.test = self.test, None
+        if test:
+            self._gate.release()
+            self.monitor.leave(test.scope)
+            for scope in test.scope, *(fixture.scope for fixture in test.finished_fixtures):
+                self.monitor.close(scope)
+
+    def session_payload(self) -> SessionPayload:
+        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked)

@@ -102,14 +102,14 @@ def pytest_collection(session: pytest.Session) -> None:
     config = session.config
     expected = config.stash.get(_START, None) and _ACTIVATION in config.stash
     if expected and not config.pluginmanager.has_plugin("dsession"):
-        config.stash[_ACTIVATION].start_guard()
+        config.stash[_ACTIVATION].start_monitor()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     if not _is_off(config) and (_ACTIVATION in config.stash or any(map(_asks_for_guard, session.items))):
-        _activate(config).read_marks(session.items)
+        _activate(config).start_guard(session.items)
 
 
 def _asks_for_guard(item: pytest.Item) -> bool:
@@ -126,5 +126,5 @@ def leak_guard(request: pytest.FixtureRequest) -> LeakGuard:
     if not _is_off(request.config) and "leak_guard" not in request.node.fixturenames:
         if guard is None:
             pytest.fail("leak_guard was asked for too late. Name it as an argument of the test.", pytrace=False)
-        guard.ask_for_guard()
+        guard.guard_running_test()
     return LeakGuard(guard)

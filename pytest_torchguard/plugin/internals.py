@@ -1,17 +1,15 @@
 """Every private API of pytest, pluggy and xdist that we use. `tests/plugin/test_internals.py` pins each."""
 
-from __future__ import annotations
-
-import contextlib
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.fixtures import FixtureDef as FixtureDef  # public only since pytest 8.1
+from _pytest.logging import caplog_records_key
 
-from pytest_torchguard.system.patching import Patches, unpatched
+from pytest_torchguard.system.patching import Patches
 
 
 def running_config() -> pytest.Config | None:
@@ -21,12 +19,6 @@ def running_config() -> pytest.Config | None:
 def raw_ini_value(config: pytest.Config, name: str) -> object:
     values: Any = getattr(config, "_inicfg", None) or getattr(config, "inicfg", {})
     return getattr(values[name], "value", values[name])
-
-
-def fixture_type() -> type:
-    from _pytest.fixtures import FixtureDef
-
-    return FixtureDef
 
 
 def fixture_holdings(fixture: Any) -> list[object]:
@@ -51,27 +43,7 @@ def forget_instance(item: pytest.Item) -> None:
 
 
 def captured_log_records(item: pytest.Item) -> list[list[Any]]:
-    with contextlib.suppress(ImportError):
-        from _pytest.logging import caplog_records_key
-
-        return list(item.stash.get(caplog_records_key, {}).values())
-    return []
-
-
-class _OsWithPlainDup2:
-    """A live view of `os`. Its slot comes before the shared dict, and no lookup takes the slow way of `__getattr__`."""
-
-    __slots__ = ("__dict__", "dup2")
-
-    def __init__(self) -> None:
-        self.__dict__ = vars(os)
-        self.dup2 = unpatched(os.dup2)
-
-
-def let_capture_bypass(patches: Patches) -> None:
-    """Capturing calls `os.dup2` a dozen times a test, on the standard streams. Spare it our wrapper."""
-    if capture := sys.modules.get("_pytest.capture"):
-        patches.set(capture, "os", _OsWithPlainDup2())
+    return list(item.stash.get(caplog_records_key, {}).values())
 
 
 def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> None:

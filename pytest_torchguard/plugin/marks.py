@@ -1,14 +1,11 @@
 """The `torchguard` mark."""
 
-from __future__ import annotations
-
 import warnings
 
 import pytest
 
 from pytest_torchguard.plugin.internals import running_config
-from pytest_torchguard.policy.errors import BadInput, did_you_mean
-from pytest_torchguard.policy.rules import Rule, parse_rules
+from pytest_torchguard.policy.rules import BadInput, Rule, did_you_mean, parse_rules
 from pytest_torchguard.policy.settings import MarkOptions, Settings, parse_seconds
 
 _SWITCHES = ("cpu_only", "isolate", "enabled")
@@ -24,14 +21,14 @@ def decorator() -> pytest.MarkDecorator:
     return pytest.mark.torchguard
 
 
-def names_leak_guard(item: pytest.Item) -> bool:
+def uses_leak_guard(item: pytest.Item) -> bool:
     return "leak_guard" in getattr(item, "fixturenames", ())
 
 
-def guarding_of(item: pytest.Item, settings: Settings) -> MarkOptions | None:
+def read_marks(item: pytest.Item, settings: Settings) -> MarkOptions | None:
     """What the marks on a test, its class and its module say. None if it is not guarded."""
     marks = list(item.iter_markers_with_node("torchguard"))
-    if not (marks or settings.guard_all or names_leak_guard(item)):
+    if not (marks or settings.guard_all or uses_leak_guard(item)):
         return None
     if not (marks or settings.isolate):
         return _PLAIN

@@ -1,7 +1,5 @@
 """The flags and ini options. Light, because every pytest run imports it."""
 
-from __future__ import annotations
-
 import argparse
 
 import pytest

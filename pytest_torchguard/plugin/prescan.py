@@ -1,7 +1,5 @@
 """Guessing before collection whether any test is marked, because the watcher can't start later."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import fnmatch

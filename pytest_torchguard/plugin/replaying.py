@@ -1,7 +1,5 @@
 """Inside a replay: run just the tests that the watcher asked for, and write nothing of the user's."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Generator
 from typing import Any

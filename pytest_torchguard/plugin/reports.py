@@ -1,13 +1,58 @@
 """Writing verdicts into pytest's own test reports."""
 
-from __future__ import annotations
-
 import pytest
 
 from pytest_torchguard.model import Finding
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.report.message import headline, messages, printable
 from pytest_torchguard.system.faults import Faults
+
+
+class ReportWriter:
+    def __init__(self, policy: Policy, faults: Faults) -> None:
+        self._policy = policy
+        self._faults = faults
+        #: A rerun of a test finds its cache already filled, and leaks nothing new. It must fail all the same.
+        self._failed_before: dict[pytest.Item, list[Finding]] = {}
+
+    def write(
+        self,
+        item: pytest.Item,
+        own: list[Finding],
+        of_fixtures: list[Finding],
+        failed_anyway: bool,
+        held: pytest.TestReport | None,
+        teardown: pytest.TestReport,
+    ) -> list[Finding]:
+        """Fail the reports that the findings call for, and return the findings as they now stand.
+
+        `held` is the test's passed or skipped report, which has not gone out yet.
+        """
+        earlier = self._failed_before.get(item, [])
+        if not (own or of_fixtures or earlier):
+            return []
+        known = {finding.identity for finding in earlier}
+        new = [*(self._policy.conclude(finding, failed_anyway=failed_anyway) for finding in own), *of_fixtures]
+        findings = earlier + [finding for finding in new if finding.identity not in known]
+        failing = [finding for finding in findings if self._policy.fails(finding)]
+        if failing:
+            self._failed_before[item] = failing
+
+        if of_test := [finding for finding in failing if finding.owner.type == "test"]:
+            if held is not None:
+                held.when = "call"  # a test that was skipped in its set-up has no other report to fail
+            _fail(held or teardown, self._text(of_test))
+        if of_wider := [finding for finding in failing if finding.owner.type != "test"]:
+            _fail(teardown, self._text(of_wider))
+        if failed_anyway and (warnings := [finding for finding in new if finding.severity == "warn"]):
+            # pytest shows a section under the test's failure if its name has "teardown" in it.
+            teardown.sections.append(("torchguard, after teardown", self._text(warnings)))
+        return findings
+
+    def _text(self, findings: list[Finding]) -> str:
+        with self._faults.contained("messages"):
+            return messages(findings, self._policy.settings)
+        return "\n".join(map(headline, findings))
 
 
 def add_explanation(report: pytest.TestReport, lines: list[str]) -> None:
@@ -29,48 +74,3 @@ def _fail(report: pytest.TestReport, text: str) -> None:
     else:
         report.outcome, report.longrepr = "failed", text
         vars(report).pop("wasxfail", None)
-
-
-class Verdicts:
-    def __init__(self, policy: Policy, faults: Faults) -> None:
-        self._policy = policy
-        self._faults = faults
-        #: A rerun finds the cache already filled. That must not turn the leak green.
-        self.earlier: dict[pytest.Item, list[Finding]] = {}
-
-    def _text(self, findings: list[Finding]) -> str:
-        with self._faults.contained("messages"):
-            return messages(findings, self._policy.settings)
-        return "\n".join(map(headline, findings))
-
-    def apply(
-        self,
-        item: pytest.Item,
-        own: list[Finding],
-        of_fixtures: list[Finding],
-        failed_anyway: bool,
-        held: pytest.TestReport | None,
-        teardown: pytest.TestReport,
-    ) -> list[Finding]:
-        """Fail the reports that the findings call for, and return the findings as they now stand."""
-        earlier = self.earlier.get(item, [])
-        known = {finding.identity for finding in earlier}
-        new = [
-            *(self._policy.conclude(finding, failed_anyway=failed_anyway) for finding in own),
-            *of_fixtures,
-        ]
-        findings = earlier + [finding for finding in new if finding.identity not in known]
-        failing = [finding for finding in findings if self._policy.fails(finding)]
-        if failing:
-            self.earlier[item] = failing
-
-        if of_test := [finding for finding in failing if finding.owner.type == "test"]:
-            if held is not None:
-                held.when = "call"  # if it was skipped in its setup, there is no other
-            _fail(held or teardown, self._text(of_test))
-        if of_wider := [finding for finding in failing if finding.owner.type != "test"]:
-            _fail(teardown, self._text(of_wider))
-        if failed_anyway and (warnings := [finding for finding in new if finding.severity == "warn"]):
-            # pytest shows a section under the test's failure if its name has "teardown" in it.
-            teardown.sections.append(("torchguard, after teardown", self._text(warnings)))
-        return findings

@@ -1,84 +1,150 @@
 """Gathering what the tests' processes found, in the process that reports: the only one, or xdist's controller."""
 
-from __future__ import annotations
-
+import base64
+import collections
+import pickle
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import pytest
 
-from pytest_torchguard.model import KINDS, Plain, Run, Sample, from_plain
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Fault, Finding, Owner, Run, Sample
 from pytest_torchguard.plugin.options import flags_given
 from pytest_torchguard.plugin.watching import WatcherLink
+from pytest_torchguard.policy.baseline import owner_key
 from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.staleness import RunCoverage, Suite
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.system.faults import Faults
 
-if TYPE_CHECKING:
-    from pytest_torchguard.policy.staleness import RunCoverage
-
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
+@dataclass
+class Payload:
+    """It travels on each test's teardown report."""
+
+    guarded: bool = False
+    #: Whether the test passed on its own account.
+    passed: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    faults: dict[str, Fault] = field(default_factory=dict)
+    #: For the HTML report's timeline.
+    levels: dict[str, int] | None = None
+
+
+@dataclass
+class SessionPayload:
+    """Sent at the end, with what no test's report has carried."""
+
+    findings: list[Finding] = field(default_factory=list)
+    faults: dict[str, Fault] = field(default_factory=dict)
+    fixtures_checked: set[str] = field(default_factory=set)
+    suite: Suite | None = None
+
+
+def encode(payload: Payload | SessionPayload) -> str:
+    """As text, because xdist and other plugins serialise a report's attributes in ways that take only plain data."""
+    return base64.b64encode(pickle.dumps(payload)).decode()
+
+
+def decode(text: str) -> Any:
+    return pickle.loads(base64.b64decode(text))
+
+
+class CollectedTests:
+    """What the suite consists of, selected or not. The baseline needs it to tell a stale entry."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._cases: dict[str, set[str]] = collections.defaultdict(set)
+        self._members: dict[str, set[str]] = collections.defaultdict(set)
+        self._incomplete = False
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # inside --lf's filter
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        self._incomplete |= not report.passed
+        for node in report.result if isinstance(collector, (pytest.File, pytest.Class)) else ():
+            name = owner_key(Owner("test", node.nodeid))
+            self._members[collector.nodeid].add(name.rpartition("::")[2])
+            if isinstance(node, pytest.Item):
+                self._cases[name].add(node.nodeid)
+        return report
+
+    def suite(self) -> Suite:
+        config = self._config
+        asked = {(config.invocation_params.dir / arg).resolve() for arg in config.args}
+        suite = {(config.rootpath / path).resolve() for path in config.getini("testpaths")}
+        everything = config.rootpath.resolve() in asked or bool(suite and suite <= asked)
+        narrowed = any(config.getoption(name, None) for name in ("lf", "ignore", "ignore_glob"))
+        return Suite(
+            cases={name: len(cases) for name, cases in self._cases.items()},
+            members=dict(self._members),
+            is_whole=everything and not narrowed and not self._incomplete,
+        )
+
+
 class Results:
-    def __init__(self, config: pytest.Config, policy: Policy, watcher: WatcherLink) -> None:
+    def __init__(
+        self, config: pytest.Config, policy: Policy, watcher: WatcherLink, own_payload: Callable[[], SessionPayload]
+    ) -> None:
         self._config = config
         self._policy = policy
         self._settings = policy.settings
         self._watcher = watcher
+        self._own_payload = own_payload
         self._faults = Faults()
-        self._coverage: RunCoverage | None = None
-        if policy.baseline:
-            from pytest_torchguard.policy import staleness
+        self._coverage = RunCoverage() if policy.baseline else None
+        self._guarded_tests: dict[str, None] = {}  # a large set takes four times the memory
+        #: Where each finding is in the run's list, by its identity.
+        self._indexes: dict[tuple[object, ...], int] = {}
+        self._run = Run(faults=self._faults)
+        write_reports(self._run, self._settings)  # so that not even a crash leaves the previous run's reports
 
-            self._coverage = staleness.RunCoverage()
-        self._guarded: dict[str, None] = {}  # a large set takes four times the memory
-        self._numbers: dict[tuple[object, ...], int] = {}
-        self.run = Run(faults=self._faults)
-        self.local_news: Callable[[], Plain] = dict
-        write_reports(self.run, self._settings)  # so that not even a crash leaves the last run's
-
-    def _take(self, news: Plain) -> list[int]:
-        """Returns the places of its findings in the run's list."""
-        self._faults.update(news.get("faults", ()))
-        # Each rerun and each worker may tell of the same leak.
-        known, numbers = self._numbers, {}
-        findings = [from_plain(plain) for plain in news.get("findings", ())]
-        for finding in [finding for finding in findings if finding.identity not in known]:
-            numbers[finding.identity] = len(self.run.findings)
-            self.run.findings.append(finding)
+    def _add_findings(self, findings: list[Finding]) -> list[int]:
+        """Returns where they are in the run's list. Reruns and other workers may send the same leak again."""
+        for finding in [finding for finding in findings if finding.identity not in self._indexes]:
+            self._indexes[finding.identity] = len(self._run.findings)
+            self._run.findings.append(finding)
             self._watcher.send_finding(finding)
-        known.update(numbers)
-        return [known[finding.identity] for finding in findings]
+        return [self._indexes[finding.identity] for finding in findings]
 
-    def _take_closing(self, news: Plain) -> None:
-        self._take(news)
+    def _add_session(self, payload: SessionPayload) -> None:
+        self._faults.update(payload.faults)
+        self._add_findings(payload.findings)
         if self._coverage:
-            self._coverage.add_closing_news(news)
+            self._coverage.fixtures_checked |= payload.fixtures_checked
+            self._coverage.suite = payload.suite or self._coverage.suite
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when != "teardown" or not (news := vars(report).pop("torchguard", None)):
+        if report.when != "teardown" or not (encoded := vars(report).pop("torchguard", None)):
             return
-        nodeid = report.nodeid
-        if "passed" in news:
-            self._guarded[nodeid] = None
+        payload: Payload = decode(encoded)
+        if payload.guarded:
+            self._guarded_tests[report.nodeid] = None
             self._watcher.guarded_test_ran()
-            if self._coverage and news["passed"]:
-                self._coverage.add_passed(nodeid)
-            if len(news) == 1:
-                return
-        numbers = self._take(news)
-        if "levels" in news:
-            self.run.samples.append(Sample(getattr(report, "worker_id", "pytest"), nodeid, news["levels"], numbers))
+            if self._coverage and payload.passed:
+                self._coverage.add_passed(report.nodeid)
+        self._faults.update(payload.faults)
+        indexes = self._add_findings(payload.findings)
+        if payload.levels is not None:
+            worker = getattr(report, "worker_id", "pytest")
+            self._run.samples.append(Sample(worker, report.nodeid, payload.levels, indexes))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         output = getattr(node, "workeroutput", {})
         if "torchguard_bad_input" in output and "usage_error" not in output:  # older xdist does not pass it on
             raise pytest.UsageError(output["torchguard_bad_input"])
-        self._take_closing(output.get("torchguard", {}))
+        if "torchguard" in output:
+            self._add_session(decode(output["torchguard"]))
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # after the last teardown, before the terminal's summary
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -88,9 +154,9 @@ class Results:
             self._finish(session)
 
     def _finish(self, session: pytest.Session) -> None:
-        run, settings = self.run, self._settings
-        self._take_closing(self.local_news())
-        run.guarded, run.complete = len(self._guarded), session.exitstatus in _RAN_TO_ITS_END
+        run, settings = self._run, self._settings
+        self._add_session(self._own_payload())
+        run.guarded, run.complete = len(self._guarded_tests), session.exitstatus in _RAN_TO_ITS_END
         if run.guarded and self._coverage:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained("the baseline"):
@@ -103,9 +169,9 @@ class Results:
             self._watcher.send_run(run, self._coverage)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        run, lines = self.run, []
+        run, lines = self._run, []
         if not run.guarded:
-            lines = list(fault_lines(run.faults))
+            lines = list(fault_lines(run.faults, self._settings))
             if flags_given(self._config.option) and not self._config.getoption("collectonly"):
                 lines.append("torchguard: no test was guarded. Pass --torchguard, or mark tests with @torchguard.")
         else:
@@ -114,7 +180,7 @@ class Results:
                 lines += summary(run, self._settings)
             with self._faults.contained("annotations"):
                 lines += annotation_lines(run.findings, self._settings)
-            lines += fault_lines(run.faults)
+            lines += fault_lines(run.faults, self._settings)
             if self._watcher.unwatched:
                 lines.append(f"torchguard: interpreter exit was not watched: {self._watcher.unwatched}")
         for line in lines:

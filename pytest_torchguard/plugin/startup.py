@@ -1,7 +1,5 @@
 """What must be decided before any conftest is imported: whether this run gets a watcher."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ import pytest
 from pytest_torchguard.plugin import watching
 from pytest_torchguard.plugin.configuration import read_settings
 from pytest_torchguard.plugin.replaying import neutralise
-from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.shutdown.launch import watch_this_run
 from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, Mailbox
 

@@ -1,7 +1,5 @@
 """Keeping our waiting off pytest-timeout's clock."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Putting the run, and each xdist worker, under a watcher."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os
@@ -14,13 +12,13 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.blame.ledger import Ledger
+from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.model import Finding, Run
 from pytest_torchguard.plugin.internals import extend_worker_exit_time, last_failed_file
 from pytest_torchguard.plugin.replaying import Replaying
 from pytest_torchguard.policy.settings import MarkOptions, Settings
 from pytest_torchguard.policy.staleness import RunCoverage
-from pytest_torchguard.shutdown.clues import Clues
+from pytest_torchguard.shutdown.evidence import EvidenceCollector
 from pytest_torchguard.shutdown.exit_hooks import install_exit_hooks
 from pytest_torchguard.shutdown.launch import worker_command
 from pytest_torchguard.shutdown.mailbox import ExitManifest, Mailbox, RunInfo
@@ -111,7 +109,7 @@ class WatcherLink:
         self.pid = os.getppid() if mailbox else None
         self._request = mailbox.last("request") if mailbox else None
         self._is_worker = hasattr(config, "workerinput")
-        self._clues: Clues | None = None
+        self._evidence: EvidenceCollector | None = None
         self._guarded: Mapping[pytest.Item, MarkOptions] = {}
         self._any_guarded_ran = False
         self._durations: dict[str, float] = collections.defaultdict(float)
@@ -130,9 +128,9 @@ class WatcherLink:
             spec.python = f"{shlex.join(worker_command(self._mailbox))} {spec.python or shlex.quote(sys.executable)}"
         self.unwatched = "" if len(local) == len(specs) else "an xdist worker is remote"
 
-    def gather_evidence(self, ledger: Ledger) -> None:
+    def gather_evidence(self, monitor: Monitor) -> None:
         if self._mailbox:
-            self._clues = Clues(ledger)
+            self._evidence = EvidenceCollector(monitor)
 
     def set_guarded_tests(self, guarded: Mapping[pytest.Item, MarkOptions]) -> None:
         self._guarded = guarded
@@ -151,7 +149,7 @@ class WatcherLink:
             self._mailbox.post("run", (run, coverage))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._clues:
+        if self._evidence:
             self._durations[report.nodeid] += report.duration
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -166,7 +164,7 @@ class WatcherLink:
 
     def _make_manifest(self, session: pytest.Session) -> ExitManifest:
         manifest = ExitManifest(0, self._settings.exit_timeout)
-        if self._clues:
+        if self._evidence:
             manifest.tests = dict(self._durations)
             manifest.files = list(dict.fromkeys(item.nodeid.partition("::")[0] for item in session.items))
             for item, options in self._guarded.items():
@@ -175,7 +173,7 @@ class WatcherLink:
                 if rules := tuple(rule for rule in options.allow if rule.kind in ("exit", "*")):
                     manifest.allow[item.nodeid] = rules
             with self._faults.contained("exit"):
-                self._clues.add_to(manifest)
+                self._evidence.add_to(manifest)
         return manifest
 
     def finish(self, status: int) -> None:

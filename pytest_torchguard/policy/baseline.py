@@ -1,7 +1,5 @@
 """The baseline file: the findings that a suite has decided to live with."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Iterable
@@ -10,8 +8,9 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from pytest_torchguard.model import KINDS, Finding, Frame, Owner
-from pytest_torchguard.policy.errors import BadInput, did_you_mean
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Finding, Frame, Owner
+from pytest_torchguard.policy.rules import BadInput, did_you_mean
 from pytest_torchguard.system.files import write_atomically
 
 FORMAT = 1
@@ -111,7 +110,7 @@ def read_baseline(path: Path) -> Baseline:
 
 def parse_baseline(text: str, name: str) -> Baseline:
     baseline = Baseline(newline="\r\n" if "\r\n" in text else "\n")
-    entries, kinds = baseline.entries, frozenset(KINDS)
+    entries = baseline.entries
     comments: list[str] = []
     versioned = False
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
@@ -137,7 +136,7 @@ def parse_baseline(text: str, name: str) -> Baseline:
         if len(parts) != 4 or not all(parts):
             raise BadInput(f"{name}:{number}: expected 'owner | kind | file | function', not {line!r}.")
         kind = parts[1] = parts[1].lower()
-        if kind not in kinds:
+        if kind not in KINDS:
             raise BadInput(f"{name}:{number}: {kind!r} is not a kind. {did_you_mean(kind, KINDS)}")
         entry = Entry(*(map(unquote, parts) if "%" in line else parts))
         if entry in entries:

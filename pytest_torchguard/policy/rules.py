@@ -1,30 +1,26 @@
 """Rules: `KIND`, `KIND:NAME` and `KIND@FILE`."""
 
-from __future__ import annotations
-
+import difflib
+import glob
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from pytest_torchguard.model import KINDS, Finding
-from pytest_torchguard.policy.errors import BadInput, did_you_mean
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Finding
 
 _RULE = re.compile(r"([^:@]*)([:@]?)(.*)", re.DOTALL)
-#: The kinds whose names are a closed list, so that a misspelt one can be caught.
-CHECK_NAMES = {
-    "state": (
-        "sharing_strategy",
-        "start_method",
-        "default_dtype",
-        "default_device",
-        "grad_mode",
-        "deterministic",
-        "num_threads",
-        "fd_limit",
-    ),
-    "cuda": ("memory", "context", "device", "stream", "capture", "sticky_error"),
-}
+
+
+class BadInput(Exception):
+    """An error in a rule, a setting or the baseline. Its message names the place, and is shown as a usage error."""
+
+
+def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    choices = list(valid)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 class Rule(NamedTuple):
@@ -51,22 +47,37 @@ class Rule(NamedTuple):
 def parse_rule(text: str, place: str, reason: str | None = None) -> Rule:
     match = _RULE.fullmatch(text)
     assert match is not None
-    kind, separator, glob = match[1].strip().lower(), match[2], match[3].strip()
+    kind, separator, pattern = match[1].strip().lower(), match[2], match[3].strip()
     problem = f"{place}: bad rule {text!r}:"
     if kind != "*" and kind not in KINDS:
         words = re.split(r"[,;\s]+", kind)
         hint = "Write one rule a line." if len(words) > 1 and words[0] in KINDS else did_you_mean(kind, KINDS)
         raise BadInput(f"{problem} {kind!r} is not a kind. {hint}")
-    if separator and not glob:
+    if separator and not pattern:
         raise BadInput(f"{problem} nothing follows {separator!r}. Did you mean {kind!r}?")
-    if re.search(r"\s#", glob):
+    if re.search(r"\s#", pattern):
         raise BadInput(f"{problem} a comment needs a line of its own.")
-    names = CHECK_NAMES.get(kind) if separator == ":" else None
-    if names and not any(fnmatchcase(name, glob) for name in names):
-        raise BadInput(f"{problem} {kind} has no check named {glob!r}. {did_you_mean(glob, names)}")
-    return Rule(kind, glob if separator == ":" else None, glob if separator == "@" else None, reason)
+    names = KINDS[kind].check_names if separator == ":" and kind != "*" else ()
+    if names and not any(fnmatchcase(name, pattern) for name in names):
+        raise BadInput(f"{problem} {kind} has no check named {pattern!r}. {did_you_mean(pattern, names)}")
+    return Rule(kind, pattern if separator == ":" else None, pattern if separator == "@" else None, reason)
 
 
 def parse_rules(texts: Iterable[str], place: str, reason: str | None = None) -> tuple[Rule, ...]:
     lines = (line.strip().lstrip("\ufeff").strip() for text in texts for line in text.splitlines())
     return tuple(parse_rule(line, place, reason) for line in lines if line and not line.startswith("#"))
+
+
+def narrowest_rule(finding: Finding) -> Rule:
+    """The narrowest rule that is sure to match this finding again."""
+    names = set(finding.names)
+    if len(names) == 1 and KINDS[finding.kind].stable_names:
+        return Rule(finding.kind, name=names.pop())
+    if frame := finding.library_frame:
+        _, package, *inside = frame.file.split("/")
+        return Rule(finding.kind, file=f"*/{package}{'/*' if inside else ''}")
+    if finding.kind == "thread":
+        globs = {re.sub(r"\d+", "*", glob.escape(name)) for name in names}
+        if len(globs) == 1 and re.fullmatch(r"(?!Thread-\*)[^\s#]+", only := globs.pop()) and only.isprintable():
+            return Rule(finding.kind, name=only)
+    return Rule(finding.kind)

@@ -1,15 +1,12 @@
 """What the user has asked for, for the run and for one test."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_torchguard.model import KINDS
-from pytest_torchguard.policy.errors import BadInput
-from pytest_torchguard.policy.rules import Rule
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.policy.rules import BadInput, Rule
 
 
 class Settings(NamedTuple):

@@ -1,1 +1,1 @@
-"""One file for each format, and the advice texts."""
+"""One file for each format."""

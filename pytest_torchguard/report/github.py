@@ -1,14 +1,11 @@
 """GitHub Actions annotations."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_torchguard.model import Finding
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.advice import fix_for
 from pytest_torchguard.report.message import printable
 
 
@@ -35,5 +32,5 @@ def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterato
             properties |= {"line": str(line)} if line else {}
         properties["title"] = f"torchguard[{finding.kind}]"
         listed = ",".join(f"{name}={_property(value)}" for name, value in properties.items())
-        text = f"{finding.owner.name}: {finding.summary}\n{fix_for(finding)}"
+        text = f"{finding.owner.name}: {finding.summary}\n{finding.fix}"
         yield f"::{'warning' if settings.report_only else 'error'} {listed}::{_data(text)}"

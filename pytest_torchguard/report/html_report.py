@@ -1,27 +1,19 @@
 """The HTML report: one file that draws its data with no library and no network."""
 
-from __future__ import annotations
-
 import json
+from pathlib import Path
 from typing import Any
 
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Run
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import headline, message
 from pytest_torchguard.report.summary import totals
 
-_SERIES = {
-    "fd": "Descriptors",
-    "process": "Processes",
-    "thread": "Threads",
-    "shm": "Shared objects",
-    "cuda": "CUDA memory",
-}
+_SERIES = {kind.name: kind.timeline_title for kind in KINDS.values() if kind.timeline_title}
 
 
 def render_html(run: Run, settings: Settings) -> str:
-    from importlib import resources
-
     workers: dict[str, dict[str, Any]] = {}
     for sample in run.samples:
         worker = workers.setdefault(sample.worker, {"tests": [], "levels": {}, "steps": {}})
@@ -33,6 +25,7 @@ def render_html(run: Run, settings: Settings) -> str:
     data = {
         "totals": f"{totals(run, settings)}; exit {run.exit}",
         "series": _SERIES,
+        "bytes": [kind.name for kind in KINDS.values() if kind.counts_bytes],
         "workers": dict(sorted(workers.items(), key=lambda item: (len(item[0]), item[0]))),
         "findings": [
             {
@@ -47,5 +40,5 @@ def render_html(run: Run, settings: Settings) -> str:
     }
     # With no "<" in it, nothing from a test can end the script element. The page sets only textContent.
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    page = resources.files("pytest_torchguard.report").joinpath("timeline.html").read_text(encoding="utf-8")
+    page = Path(__file__).with_name("timeline.html").read_text(encoding="utf-8")
     return page.replace("@DATA@", embedded)

@@ -1,7 +1,5 @@
 """Adding exit findings to the JUnit file, which pytest finished before they were known."""
 
-from __future__ import annotations
-
 import re
 import xml.etree.ElementTree as ET
 from pathlib import Path

@@ -1,35 +1,24 @@
 """The text of one finding."""
 
-from __future__ import annotations
-
+import json
 import linecache
 import re
 import textwrap
 from pathlib import Path
 
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Finding, Frame
+from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.advice import acceptance_for, fix_for, library_frame
 
 _INDENT = " " * 14
 _WIDTH = 100
-_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # slow to compile, and a clean run never needs it
-_VERBS = {"dataloader": "started", "process": "started", "thread": "started", "fd": "opened", "state": "set"}
-_VERBS_BY_SUBJECT = {
-    "worker_died": "stopped",
-    "worker_gone": "raised",
-    "ignored_error": "raised",
-    "device": "set",
-}
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # compiled only when a run needs it
 
 
 def printable(text: str) -> str:
     """Names from tests must not move the cursor, or begin a line that CI takes for a command."""
     return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
-
-
-def place(frame: Frame) -> str:
-    return f"{frame.file}:{frame.line} in {frame.function}"
 
 
 def headline(finding: Finding) -> str:
@@ -49,32 +38,39 @@ def _source(frame: Frame, root: Path) -> str:
         return ""
 
 
+def _acceptance(finding: Finding) -> str:
+    """What to write in order to accept the finding."""
+    rule = str(narrowest_rule(finding))
+    mark = f'@torchguard(allow={json.dumps(rule, ensure_ascii=False)}, reason="...")'
+    if finding.owner.type == "test":
+        return mark
+    if finding.owner.type == "fixture" and finding.kind != "exit":
+        return f"{mark}  # on a test that uses the fixture"
+    return f"torchguard_allow = {rule}"
+
+
 def message(finding: Finding, settings: Settings) -> str:
     lines = [headline(finding), ""]
     if finding.owner.type in ("fixture", "collection"):
         lines += _row(finding.owner.type, finding.owner.name)
     if origin := finding.origin:
-        verb = _VERBS_BY_SUBJECT.get(finding.subject) or _VERBS.get(finding.kind, "made")
-        lines += _row("set up at" if finding.kind == "exit" else f"{verb} at", place(origin))
+        lines += _row(f"{finding.action or KINDS[finding.kind].action} at", str(origin))
         if source := _source(origin, settings.root):
             lines.append(f"{_INDENT}    {printable(source)}")
-    if not settings.verbose and (frame := library_frame(finding)):
-        lines += _row("through", place(frame))
+    if not settings.verbose and (frame := finding.library_frame):
+        lines += _row("through", str(frame))
     if settings.verbose:
         for index, frame in enumerate(finding.stack):
-            lines += _row("" if index else "stack", place(frame))
+            lines += _row("" if index else "stack", str(frame))
     if finding.holder:
         lines += _row("kept by", finding.holder)
     for label, text in finding.details:
-        for index, line in enumerate(text.split("\n") if label != "fix" else ()):
+        for index, line in enumerate(text.split("\n")):
             lines += _row("" if index else label, line, wrap=label == "meaning")
     if lines[-1]:
         lines.append("")
-    lines += _row("fix", fix_for(finding), wrap=True)
-    acceptance = acceptance_for(finding)
-    if finding.owner.type == "fixture" and acceptance.startswith("@"):
-        acceptance += "  # on a test that uses the fixture"
-    lines += _row("or accept", acceptance)
+    lines += _row("fix", finding.fix, wrap=True)
+    lines += _row("or accept", _acceptance(finding))
     return "\n".join(lines)
 
 

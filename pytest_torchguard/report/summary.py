@@ -1,14 +1,11 @@
 """The closing summary, which stays short however many findings there are."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterator
 
-from pytest_torchguard.model import Finding, Run, counted
-from pytest_torchguard.policy.policy import FAILED_ANYWAY
+from pytest_torchguard.model import Fault, Finding, Run, counted
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.message import message, place, printable
+from pytest_torchguard.report.message import message, printable
 
 _GROUPS_SHOWN = 10
 _MESSAGES_SHOWN = 3
@@ -42,7 +39,7 @@ def _group_line(group: list[Finding]) -> str:
     owners = list(dict.fromkeys(finding.owner.name for finding in group))
     who = owners[0] + (f" and {len(owners) - 1} more" if len(owners) > 1 else "")
     origin = first.filled_at or first.origin
-    where = place(origin) if origin else first.subject.replace("_", " ")
+    where = str(origin) if origin else first.subject.replace("_", " ")
     return printable(f"{len(group):>5} {first.severity} {first.kind} at {where}: {who}")
 
 
@@ -54,16 +51,20 @@ def stale_lines(stale: list[str]) -> Iterator[str]:
             yield f"    and {len(stale) - _GROUPS_SHOWN} more"
 
 
-def fault_lines(faults: dict[str, str]) -> Iterator[str]:
+def fault_lines(faults: dict[str, Fault], settings: Settings) -> Iterator[str]:
     for check, fault in faults.items():
-        yield printable(f"torchguard: switched off {check} after a fault: {fault}")
+        yield printable(f"torchguard: switched off {check} after a fault: {fault.message}")
+        if settings.verbose:
+            yield from (printable(f"    {line}") for line in fault.traceback.splitlines())
+    if not settings.verbose and any(fault.traceback for fault in faults.values()):
+        yield "torchguard: -v shows each fault's traceback, for a bug report"
 
 
 def summary(run: Run, settings: Settings) -> Iterator[str]:
     groups = by_origin([finding for finding in run.findings if finding.severity != "accepted"])
-    # A failure has had its message under the test's name. The others have had none yet.
+    # pytest has already shown the message of each failure, under its test's name. Show the others here.
     untold = [group[0] for group in groups if settings.report_only or group[0].severity == "warn"]
-    untold = [finding for finding in untold if FAILED_ANYWAY not in finding.details]
+    untold = [finding for finding in untold if not finding.failed_anyway]
     for finding in untold if settings.verbose else untold[:_MESSAGES_SHOWN]:
         yield from (printable(finding.owner.name), message(finding, settings), "")
     yield f"torchguard: {totals(run, settings)}"

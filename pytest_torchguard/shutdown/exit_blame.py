@@ -1,7 +1,5 @@
 """From the symptoms of a bad exit to findings that name its cause."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What a watched process records for its watcher while it exits: stderr, ignored errors and stacks."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import signal

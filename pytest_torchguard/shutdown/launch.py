@@ -1,7 +1,5 @@
 """Starting the watcher, as the parent of this pytest process or of an xdist worker."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """The Linux calls that the watcher needs. This module imports little, because the watcher loads it first."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Running tests again in a fresh interpreter, leaving no trace."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

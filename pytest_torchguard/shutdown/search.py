@@ -1,7 +1,5 @@
 """Finding the fewest tests that break an exit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 
 _MOST_CULPRITS = 4

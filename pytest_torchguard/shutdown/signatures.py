@@ -1,7 +1,5 @@
 """The ways in which an exit goes wrong, each with its explanation and its fix."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections.abc import Iterator

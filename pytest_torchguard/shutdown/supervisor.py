@@ -1,7 +1,5 @@
 """Running a child and waiting for its end: passing on signals, reaping orphans, and ending an exit that hangs."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import math
@@ -15,7 +13,7 @@ from typing import NoReturn
 from pytest_torchguard.shutdown.exit_hooks import dump_signal
 from pytest_torchguard.shutdown.linux import AWAITED, GroupSignalDetector, become_parent, fork
 from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, IgnoredError, Mailbox, Outcome
-from pytest_torchguard.trackers.singletons import is_singleton
+from pytest_torchguard.tracking.singletons import is_singleton
 
 _TICK = 0.05
 

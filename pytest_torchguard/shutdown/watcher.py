@@ -1,7 +1,5 @@
 """The watcher: pytest's parent process. It waits for pytest's end, judges the exit, and amends the reports."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -86,7 +84,7 @@ def _judge(supervisor: Supervisor, mailbox: Mailbox, outcome: Outcome) -> int:
             say(f"\n{printable(finding.owner.name).center(len(finding.owner.name) + 2).center(80, '_')}")
             say(message(finding, settings) + "\n")
     new_faults = {check: fault for check, fault in run.faults.items() if check not in told}
-    for line in *annotation_lines(findings, settings), *stale_lines(stale), *fault_lines(new_faults):
+    for line in *annotation_lines(findings, settings), *stale_lines(stale), *fault_lines(new_faults, settings):
         say(line)
     say(_last_line(run, findings, failing))
 

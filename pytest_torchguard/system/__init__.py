@@ -1,18 +1,12 @@
-"""The operating system and the interpreter: facts, patches and stacks."""
+"""The operating system and the interpreter: facts, patches and source files."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pytest_torchguard.system.backend import Backend
+from pytest_torchguard.system import linux
+from pytest_torchguard.system.backend import Backend
 
 
 def open_backend() -> Backend:
-    from pytest_torchguard.system import linux
-
     if linux.available():
         return linux.Linux()
-    from pytest_torchguard.system.portable import Portable
+    from pytest_torchguard.system.portable import Portable  # it imports psutil, which is slow
 
     return Portable()

@@ -1,8 +1,5 @@
 """What the trackers need to know from the operating system."""
 
-from __future__ import annotations
-
-from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 
@@ -16,9 +13,6 @@ class ProcessInfo(NamedTuple):
 class Backend(Protocol):
     #: What this back end cannot see, for the header. Empty if it sees everything.
     blind_spots: str
-
-    def is_quiet(self) -> bool:
-        """True only if there is no child, and as many descriptors as at the last count. A clean test asks no more."""
 
     def count_descriptors(self) -> int: ...
 
@@ -41,8 +35,5 @@ class Backend(Protocol):
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         """The paths of the shared memory files with these prefixes that this process has not mapped."""
-
-    def descriptor_to_spare(self) -> AbstractContextManager[None]:
-        """A context in which a file can be opened, even if a test has used up every descriptor."""
 
     def close(self) -> None: ...

@@ -1,25 +1,25 @@
 """A fault inside the plugin switches one check off, and never reaches a test."""
 
-from __future__ import annotations
-
 import contextlib
+import traceback
 from collections.abc import Iterator
 
+from pytest_torchguard.model import Fault
 
-class Faults(dict[str, str]):
-    """What has been switched off, and why."""
+
+class Faults(dict[str, Fault]):
+    """The checks that have been switched off, each with the fault that caused it."""
 
     def record(self, check: str, error: Exception) -> None:
-        traceback = error.__traceback__
-        while traceback and traceback.tb_next:
-            traceback = traceback.tb_next
         place = ""
-        if traceback:
-            module = traceback.tb_frame.f_globals.get("__name__", "")
+        if frames := list(traceback.walk_tb(error.__traceback__)):
+            frame, line = frames[-1]
+            module = frame.f_globals.get("__name__", "")
             if module == "torch.utils.data._utils.signal_handling":
                 return  # torch's SIGCHLD handler raises in whatever code is running
-            place = f" ({module}, line {traceback.tb_lineno})"
-        self.setdefault(check, f"{type(error).__name__}: {error}{place}")
+            place = f" ({module}, line {line})"
+        message = f"{type(error).__name__}: {error}{place}"
+        self.setdefault(check, Fault(message, "".join(traceback.format_exception(error))))
 
     @contextlib.contextmanager
     def contained(self, check: str) -> Iterator[None]:

@@ -1,7 +1,5 @@
 """Notice when an import begins and ends, so that torch is patched even if a test imports it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

@@ -1,13 +1,11 @@
 """The fast back end, which reads /proc."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from pytest_torchguard.system.backend import ProcessInfo
@@ -28,31 +26,15 @@ class Linux:
         self._ticks = os.sysconf("SC_CLK_TCK")
         self._clock = time.CLOCK_BOOTTIME
         self._children_file = f"/proc/self/task/{unmocked.getpid()}/children"
-        # Each poll asks these two, and looking up their paths would double its cost.
+        # Every poll reads these two. Keeping them open halves its cost.
         self._children = OwnDescriptor(self._children_file)
         self._spare = OwnDescriptor(FD_FOLDER)
-        #: False once a test has closed descriptors wholesale. Ours may then stand for other files.
+        #: False once a test has closed our descriptors. Their numbers may then stand for other files.
         self._intact = True
-        self._counted = -1
 
     def close(self) -> None:
         self._children.close()
         self._spare.close()
-
-    @contextlib.contextmanager
-    def descriptor_to_spare(self) -> Iterator[None]:
-        try:
-            unmocked.close(unmocked.open(FD_FOLDER, os.O_RDONLY))
-            exhausted = False
-        except OSError as error:
-            exhausted = error.errno == errno.EMFILE
-        if exhausted:
-            self._spare.close()
-        try:
-            yield
-        finally:
-            if exhausted:
-                self._spare = OwnDescriptor(FD_FOLDER)
 
     def _read(self, reader: Callable[[str], T], path: str) -> T:
         try:
@@ -60,22 +42,19 @@ class Linux:
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise
-        with self.descriptor_to_spare():
-            return reader(path)
-
-    def is_quiet(self) -> bool:
+        # A test has used up every descriptor, so give up our spare one for a moment.
+        self._spare.close()
         try:
-            return self._spare.size() == self._counted and self._intact and not unmocked.pread(self._children.fd, 1, 0)
-        except Exception:  # a test has closed it, or torch's SIGCHLD handler has raised
-            return False
+            return reader(path)
+        finally:
+            self._spare = OwnDescriptor(FD_FOLDER)
 
     def count_descriptors(self) -> int:
         size = self._spare.size()
         if size is None:
             self._intact = False
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
-        self._counted = size or len(self._read(unmocked.listdir, FD_FOLDER)) - 1
-        return self._counted
+        return size or len(self._read(unmocked.listdir, FD_FOLDER)) - 1
 
     def descriptors(self) -> set[int]:
         """It includes the descriptor that did the listing, which is closed by now."""

@@ -61,12 +61,10 @@ class Patches:
     def __init__(self, faults: Faults) -> None:
         #: False in a forked child and after `undo`. A wrapper that someone still holds then only forwards.
         self.active = True
-        #: Set once a wrapper has recorded something, to have every tracker polled next time.
-        self.stirred = False
         self._faults = faults
         self._made: list[tuple[Any, str, object, object]] = []
         if hasattr(os, "register_at_fork"):
-            me = weakref.ref(self)  # the registration is for ever
+            me = weakref.ref(self)  # a fork handler can't be unregistered, so it must not keep us alive
 
             def deactivate() -> None:
                 if patches := me():
@@ -112,8 +110,6 @@ class Patches:
                 return observer(*args, **kwargs)
             except Exception as error:
                 self._faults.record(check, error)
-            finally:
-                self.stirred = True
         return None
 
     def undo(self) -> None:

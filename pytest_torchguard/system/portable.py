@@ -1,7 +1,5 @@
 """The back end for systems without /proc, which asks psutil."""
 
-from __future__ import annotations
-
 import contextlib
 import stat
 
@@ -23,12 +21,6 @@ class Portable:
 
     def close(self) -> None:
         pass
-
-    def descriptor_to_spare(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def is_quiet(self) -> bool:
-        return False
 
     def count_descriptors(self) -> int:
         return self._me.num_fds() if hasattr(self._me, "num_fds") else len(self.descriptors())

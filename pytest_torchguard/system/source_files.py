@@ -1,7 +1,5 @@
 """Whose code a file is, and how to name it the same way on every machine."""
 
-from __future__ import annotations
-
 import enum
 import os
 import re

@@ -29,7 +29,7 @@ def test_fixture_internals(request):
     result, *finalizers = internals.fixture_holdings(definition)
     assert result[0] == __file__
     assert finalizers
-    assert isinstance(definition, internals.fixture_type())
+    assert isinstance(definition, internals.FixtureDef)
     assert callable(definition.finish)
     assert "held" in internals.fixtures_used(request.node)
 
@@ -45,26 +45,13 @@ def test_captured_log_records(request, caplog):
     assert any(records is caplog.records for records in internals.captured_log_records(request.node))
 
 
-def test_capture_bypasses_our_dup2(suite):
-    suite.write("""
-        import _pytest.capture, os
-
-        def test_it(capfd):
-            assert _pytest.capture.os.dup2 is os.dup2.original
-            assert vars(_pytest.capture.os) is vars(os)
-            os.write(1, b"still captured")
-            assert capfd.readouterr().out == "still captured"
-    """)
-    assert suite.guarded().status == 0
-
-
 def test_our_error_hooks_are_in_front_during_a_test(suite):
     suite.write("""
         import sys, threading
 
         def test_it():
             for hook in sys.unraisablehook, threading.excepthook:
-                assert hook.__module__ == "pytest_torchguard.trackers.teardown"
+                assert hook.__module__ == "pytest_torchguard.system.exceptions"
     """)
     assert suite.guarded().status == 0
 

@@ -1,7 +1,8 @@
 import pytest
 from harness import ABORT_AT_EXIT, LEAK
 
-from pytest_torchguard.trackers.registry import TRACKERS
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.tracking.kind import Tracker
 
 HOSTILE = """
     import builtins, contextlib, errno, os, resource, subprocess, threading, time
@@ -91,23 +92,25 @@ CLEAN = "import threading\ndef test_one(): threading.Timer(0.01, open(__file__).
 
 
 @pytest.mark.parametrize(
-    "tracker", [pytest.param(t, id=t.name, marks=[pytest.mark.torch] * (t.needs == "torch")) for t in TRACKERS]
+    "kind", [pytest.param(k, id=k.name, marks=[pytest.mark.torch] * (k.module == "torch")) for k in KINDS.values()]
 )
 @pytest.mark.parametrize("method", ["__init__", "poll"])
-def test_fault_in_a_tracker(suite, tracker, method):
-    suite.write(breaking(f"trackers.{tracker.module}", f"{tracker.name}.{method}"), "conftest.py")
-    assert_contained(suite.write(f"import {tracker.needs}\n{CLEAN}").guarded(), tracker.load().kinds[0])
+def test_fault_in_a_tracker(suite, kind, method):
+    if kind.tracker is Tracker:
+        pytest.skip("it has no tracker")
+    suite.write(breaking(f"kinds.{kind.name}", f"KIND.tracker.{method}"), "conftest.py")
+    assert_contained(suite.write(f"import {kind.module}\n{CLEAN}").guarded(), kind.name)
 
 
 @pytest.mark.parametrize(
     ("module", "target", "check"),
     [
-        ("trackers.scene", "Scene.birth", "fd"),
-        ("trackers.descriptors", "OpenDescriptor.alive", "fd"),
-        ("trackers.descriptors", "OpenDescriptor.describe", "fd"),
-        ("blame.settling", "bundle", "blame"),
+        ("kinds.fd", "Descriptors._recorded", "fd"),
+        ("kinds.fd", "OpenDescriptor.alive", "fd"),
+        ("kinds.fd", "OpenDescriptor.describe", "fd"),
+        ("blame.monitor", "group_parts", "blame"),
         ("system.imports", "Imports.install", "import tracking"),
-        ("plugin.guard", "Scene", "the guard"),
+        ("plugin.activation", "Monitor", "the guard"),
     ],
 )
 def test_fault_while_judging(suite, mode, module, target, check):
@@ -133,7 +136,7 @@ def test_fault_in_a_reporter(suite, module, target, check):
 
 @pytest.mark.parametrize(
     ("module", "target", "check"),
-    [("blame.settling", "find_holder", "kept by"), ("plugin.reports", "messages", "messages")],
+    [("blame.findings", "find_holder", "kept by"), ("plugin.reports", "messages", "messages")],
 )
 def test_fault_in_the_wording_keeps_the_verdict(suite, module, target, check):
     result = suite.write(LEAK).write(breaking(module, target), "conftest.py").guarded()
@@ -141,9 +144,12 @@ def test_fault_in_the_wording_keeps_the_verdict(suite, module, target, check):
     assert result.junit("failure") == ["test_leaks"]
 
 
-def test_fault_fails_a_strict_run(suite):
-    suite.write(CLEAN).write(breaking("trackers.state", "State.poll"), "conftest.py")
-    assert_contained(suite.guarded("--torchguard-strict"), "state", status=1)
+def test_fault_fails_a_strict_run_and_shows_its_traceback_when_verbose(suite, mode):
+    suite.write(CLEAN).write(breaking("kinds.state", "KIND.tracker.poll"), "conftest.py")
+    result = suite.guarded("--torchguard-strict", *mode)
+    assert_contained(result, "state", status=1)
+    assert "in broken" not in result.output
+    assert 'conftest.py", line 3, in broken' in suite.guarded("-v", *mode).output
 
 
 FULL_DISK = """

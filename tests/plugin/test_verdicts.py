@@ -102,7 +102,7 @@ def test_bare_kind_in_the_ini_file_switches_the_check_off(suite):
     [
         ("def test_clean(tmp_path): (tmp_path / 'a').write_text('a')", [], []),
         (BUSY_THREAD, ["-otorchguard_allow=thread:wandb-*"], []),
-        (LEAK, [], ["young"]),
+        (LEAK, [], ["full", "young"]),
         ("import os\ndef test_it(): os.pipe()", [], ["full", "young"]),
         ("import subprocess\ndef test_it(): subprocess.Popen(['sleep', '60'])", [], ["full", "young"]),
         ("from board.event_file_writer import *\ndef test_it(): EventFileWriter()", [], ["full", "young"]),
@@ -119,11 +119,11 @@ def test_only_suspicion_pays(suite, source, args, costs):
 def test_import_that_finds_nothing_costs_no_poll(suite):
     suite.write("""
         import contextlib
-        from pytest_torchguard.blame.ledger import Ledger
+        from pytest_torchguard.blame.monitor import Monitor
 
         def test_imports(monkeypatch):
             polls = []
-            monkeypatch.setattr(Ledger, "poll", lambda self: polls.append(self))
+            monkeypatch.setattr(Monitor, "poll", lambda self: polls.append(self))
             with contextlib.suppress(ImportError):
                 import no_such_module
             assert not polls

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_torchguard.model import KINDS
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.policy.baseline import Baseline, Entry, read_baseline
-from pytest_torchguard.policy.errors import BadInput
+from pytest_torchguard.policy.rules import BadInput
 
 SAMPLE = (Path(__file__).parents[1] / "samples/baseline-1.txt").read_text()
 ENTRIES = [

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_torchguard.model import KINDS, Finding, Frame, Owner, Resource
-from pytest_torchguard.policy.errors import BadInput
-from pytest_torchguard.policy.rules import Rule, parse_rules
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Finding, Frame, Owner, Resource
+from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules
 
 FINDING = Finding(
     kind="thread",

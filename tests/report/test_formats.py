@@ -3,8 +3,6 @@ from pathlib import Path
 
 from harness import LEAK
 
-from pytest_torchguard.model import from_plain, to_plain
-
 SAMPLE = json.loads((Path(__file__).parents[1] / "samples/report-1.json").read_text())
 
 
@@ -16,11 +14,6 @@ def shape(value):
 
 def test_json_keeps_every_field_of_format_1(suite):
     assert shape(suite.write(LEAK).guarded().report) == shape(SAMPLE)
-
-
-def test_stored_findings_read_back_whole():
-    (stored,) = SAMPLE["findings"]
-    assert {**to_plain(from_plain(stored)), "fix": stored["fix"]} == stored
 
 
 def test_json_is_written_after_an_interrupt(suite):

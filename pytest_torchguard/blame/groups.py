@@ -1,0 +1,132 @@
+"""One object is one finding: grouping resources into the things that a user would name."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_torchguard.blame.heap import reached
+from pytest_torchguard.model import Resource
+from pytest_torchguard.system.source_files import RawFrame
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.handles import is_handle
+from pytest_torchguard.tracking.tracked import Composite, Description, Rank, Tracked
+
+_PART_NOUNS = {Rank.THREAD: "thread", Rank.MEMORY: "shared object", Rank.DESCRIPTOR: "descriptor"}
+
+
+@dataclass(eq=False)
+class Group:
+    """The live resources of one object: a file alone, or a Pool's processes, threads and pipes."""
+
+    parts: list[Tracked]
+    composite: Composite | None = None
+    #: The parts that are tensors waiting in the composite's buffers.
+    buffered: list[Tracked] = field(default_factory=list)
+
+    @property
+    def lead(self) -> Tracked:
+        """The part by which the group is reported."""
+        return min(self.parts, key=lambda part: part.rank)
+
+    @property
+    def kind(self) -> str:
+        lead = self.lead
+        return self.composite.type.kind if self.composite and lead.rank is Rank.PROCESS else lead.kind
+
+    def counts(self, context: TrackerContext) -> bool:
+        """False if nothing is left of it, if its kind is off, or if it was stopped and only its own pipes are left."""
+        if not self.parts or self.kind in context.options.kinds_off:
+            return False
+        composite = self.composite
+        stopped = composite and composite.type.keeps_pipes and composite.ref() is not None and not composite.running()
+        return not (stopped and self.lead.rank >= Rank.MEMORY)
+
+    def handles(self) -> set[Hashable]:
+        rank = self.lead.rank
+        handles = {handle for part in self.parts if part.rank == rank and part.holdable for handle in part.handles()}
+        if self.composite and (instance := self.composite.ref()) is not None:
+            # Names count too, because whoever has a shared memory segment's name can unlink it.
+            return {id(instance), *(handle for handle in handles if is_handle(handle, "name"))}
+        return handles
+
+    def describe(self, context: TrackerContext) -> Leak | None:
+        """None after a fault in one of its parts."""
+        leak = Leak(self, self.kind, self.lead.creation.stack)
+        rank, buffered = self.lead.rank, set(self.buffered)
+        for part in self.parts:
+            if (description := context.describe(part)) is None:
+                return None
+            leak.resources.append(Resource(leak.kind if part.rank == rank else part.kind, description.name))
+            if part.rank == rank:
+                leak.leads.append(self._as_part_of_composite(description, rank))
+            else:
+                leak.other_parts.append("prefetched tensor" if part in buffered else _PART_NOUNS[part.rank])
+        return leak
+
+    def _as_part_of_composite(self, description: Description, rank: Rank) -> Description:
+        """Say "2 Pool workers", not "2 processes", and give the fix for the whole Pool."""
+        if self.composite is None:
+            return description
+        whole = self.composite.type
+        with_its_fix = description._replace(subject=whole.subject, fix=whole.fix)
+        if rank is Rank.PROCESS and not whole.plain_processes:
+            return with_its_fix._replace(noun=whole.process_noun or description.noun)
+        if rank is Rank.THREAD and whole.thread_noun:
+            return with_its_fix._replace(noun=whole.thread_noun)
+        if rank is Rank.DESCRIPTOR:
+            warn_reason = whole.leftover_warn_reason if self.composite.ref() is None else ""
+            details = (("part of", whole.title),)
+            return with_its_fix._replace(details=details, warn_reason=warn_reason or description.warn_reason)
+        return description
+
+
+@dataclass(eq=False)
+class Leak:
+    """A group as it was described at one moment, so that it can be reported even after it has gone."""
+
+    group: Group
+    kind: str
+    stack: tuple[RawFrame, ...]
+    #: The descriptions of the parts that have the lead's rank, and a noun for each other part.
+    leads: list[Description] = field(default_factory=list)
+    other_parts: list[str] = field(default_factory=list)
+    resources: list[Resource] = field(default_factory=list)
+    #: Set if it is gone by now, but only because we ran a collection or dropped the test's `self`.
+    ended_by: Literal["collection", "dropping self"] | None = None
+
+
+def group_parts(tracked: list[Tracked], context: TrackerContext, *, everything: bool = False) -> list[Group]:
+    """The groups of those resources that are alive. Unless `everything`, only groups that count and are unreported."""
+    tracked = context.alive(tracked)
+    objects = [Group([item]) for item in tracked if item.rank is Rank.OBJECT]
+    composites: dict[Composite, Group] = {}
+    loose: list[Group] = []
+    for item in tracked:
+        if item.rank is Rank.OBJECT:
+            continue
+        if claimant := next((group for group in objects if group.parts[0].claims(item)), None):
+            claimant.parts.append(item)
+        elif composite := item.creation.composite:
+            composites.setdefault(composite, Group([], composite)).parts.append(item)
+        else:
+            loose.append(Group([item]))
+    for composite, group in composites.items():
+        if composite.type.buffers:
+            loose = _claim_buffered(group, composite, loose)
+    if everything:
+        return [*objects, *composites.values(), *loose]
+    unreported = [group for composite, group in composites.items() if not composite.reported]
+    return [group for group in (*objects, *unreported, *loose) if group.counts(context)]
+
+
+def _claim_buffered(group: Group, composite: Composite, loose: list[Group]) -> list[Group]:
+    """Add the tensors that wait inside a loader to its group. Returns the other loose groups."""
+    tensors = {each: each.handles() for each in loose if each.lead.rank is Rank.MEMORY}
+    buffers = [composite.attributes().get(name) for name in composite.type.buffers]
+    found = reached(buffers, set().union(*tensors.values()))
+    claimed = {each: each.lead for each, handles in tensors.items() if handles & found}
+    group.buffered = list(claimed.values())
+    group.parts += group.buffered
+    return [each for each in loose if each not in claimed]

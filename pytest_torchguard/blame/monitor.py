@@ -1,0 +1,283 @@
+"""The engine. It knows nothing of pytest, and this is the file to read first.
+
+    with monitor.scope(owner) as scope:       # what is created in here belongs to this owner
+        ...
+    findings = monitor.check(scope, options)  # what of that is still there
+    monitor.close(scope)
+
+Each kind in `kinds/` has a tracker, which patches the calls that create its resources. Whenever the running owner
+changes, the monitor polls the trackers, and adds each new resource to the scope that created it.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from pytest_torchguard.blame.findings import Reported, split_off_accepted, to_findings
+from pytest_torchguard.blame.groups import Group, group_parts
+from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.blame.ownership import held_by, split_by_fixture
+from pytest_torchguard.blame.waiting import wait_and_collect
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
+from pytest_torchguard.tracking.explanations import explain
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Tracked
+
+_MOST_REMEMBERED = 10_000
+_PRUNE_EVERY = 4096
+_BLAME, _EXPLANATIONS = "blame", "explanations"
+
+
+class Monitor:
+    def __init__(self, options: TrackingOptions, faults: Faults) -> None:
+        self.context = TrackerContext(options, faults, [each for kind in KINDS.values() for each in kind.composites])
+        self._trackers: dict[str, Tracker] = {}
+        #: The scopes that have been entered and not left. The last is the one that is running.
+        self._running = [UNOWNED]
+        #: The scopes of the wider fixtures that are set up, the oldest first.
+        self._fixtures: list[OwnerScope] = []
+        #: What finished owners left behind, to explain later failures with.
+        self._past: collections.deque[Tracked] = collections.deque(maxlen=_MOST_REMEMBERED)
+        self._seen_early: dict[OwnerScope, list[Reported]] = {}
+        self._polling = False
+
+        with faults.contained(IMPORT_TRACKING):
+            self.context.imports.install(self._import_begins)
+        wanted = [kind for kind in KINDS.values() if kind.name not in options.kinds_off]
+        needed = {name for kind in wanted for name in (kind.name, *kind.uses)}
+        for kind in KINDS.values():
+            if kind.name in needed:
+                self.context.imports.when_loaded(kind.name, kind.module, functools.partial(self._start_tracker, kind))
+
+    def _start_tracker(self, kind: Kind, module: object) -> None:
+        # A new dict, because another thread may import the module while this one polls.
+        self._trackers = {**self._trackers, kind.name: kind.tracker(self.context)}
+
+    def stop(self) -> None:
+        """Undo every patch."""
+        self.context.cleanups.close()
+
+    # Checking
+
+    def check(self, scope: OwnerScope, options: CheckOptions) -> list[Finding]:
+        """What the scope's owner has left behind. Each leak is returned once, by the first check that finds it."""
+        if scope is self.context.current:
+            self.poll()
+        early = self._seen_early.pop(scope, [])
+        ended_by_others = [each.finding for each in early if not self.context.alive(each.parts)]
+        if self.context.alive(scope.tracked):
+            with self.checking(scope, options):
+                options.runner.drop()
+                return ended_by_others + self.mark_reported(scope, self._find_leaks(scope, scope.tracked, options))
+        return ended_by_others
+
+    def _find_leaks(
+        self,
+        scope: OwnerScope,
+        tracked: list[Tracked],
+        options: CheckOptions,
+        *,
+        spare: Iterable[object] = (),
+        hand_over: bool = True,
+    ) -> list[Reported]:
+        """The steps of every check. What the objects in `spare` hold is left out."""
+        if _BLAME in self.context.faults:
+            return []
+        known = set(scope.tracked)
+        groups = group_parts(tracked, self.context)  # a Pool's processes, threads and pipes are one leak
+        groups, of_fixtures = split_by_fixture(groups, self._fixtures, self.context)
+        if hand_over:
+            self._hand_to_fixtures(scope, of_fixtures)
+        of_runner = set(held_by([*options.runner.permanent(), *spare], groups, self.context))
+        groups = [group for group in groups if group not in of_runner]
+        accepted, groups = split_off_accepted(groups, scope, options, self.context)
+        leaks = wait_and_collect(groups, options, self.context)
+        self.poll()  # a finalizer may have raised during the collection
+        events = [item for item in scope.tracked if item not in known and not item.holdable]
+        leaks += [leak for group in group_parts(events, self.context) if (leak := group.describe(self.context))]
+        return to_findings(accepted + leaks, scope, options, self.context)
+
+    def check_early(self, scope: OwnerScope, options: CheckOptions) -> None:
+        """Call this before someone else's clean-up, if the runner can't let go of the owner's objects yet.
+
+        A leak that this clean-up happens to end is then still reported, by the `check` that follows.
+        """
+        if scope not in self._seen_early and self.context.alive(scope.tracked):
+            with self.checking(scope, options):
+                spare = options.runner.droppable()
+                self._seen_early[scope] = self._find_leaks(scope, scope.tracked, options, spare=spare)
+
+    def preview(self, tracked: list[Tracked], options: CheckOptions) -> list[Finding]:
+        """What a check of the running owner would say of these resources. They stay that owner's, and unreported."""
+        scope = self.context.current
+        with self.checking(scope, options):
+            return [each.finding for each in self._find_leaks(scope, tracked, options, hand_over=False)]
+        return []
+
+    @contextlib.contextmanager
+    def checking(self, scope: OwnerScope, options: CheckOptions) -> Iterator[None]:
+        """Around the slow part of a check. A fault in it ends the block, and switches checking off."""
+        # The scope runs again, so that an error in one of its objects' finalizers is its own.
+        running = contextlib.nullcontext() if scope is self.context.current else self.running(scope)
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # so that we can tell what only our own collection frees
+        try:
+            with self.context.faults.contained(_BLAME), options.pause_timeout(), running, warnings.catch_warnings():
+                warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
+                yield
+        finally:
+            if gc_was_enabled:
+                gc.enable()
+
+    def _hand_to_fixtures(self, scope: OwnerScope, held: Mapping[OwnerScope, list[Group]]) -> None:
+        moved = {part: fixture for fixture, groups in held.items() for group in groups for part in group.parts}
+        scope.tracked = [item for item in scope.tracked if item not in moved]
+        for part, fixture in moved.items():
+            self._assign(part, fixture)
+
+    def mark_reported(self, scope: OwnerScope, reported: list[Reported]) -> list[Finding]:
+        """Take these leaks out of their scope, so that no later check finds them again."""
+        parts = {part for each in reported for part in each.parts}
+        for part in parts:
+            if part.creation.composite:
+                part.creation.composite.reported = True
+        self._past += [item for item in scope.tracked if item in parts]
+        scope.tracked = [item for item in scope.tracked if item not in parts]
+        return [each.finding for each in reported]
+
+    # Scopes
+
+    def scope(self, owner: Owner) -> contextlib.AbstractContextManager[OwnerScope]:
+        return self.running(OwnerScope(owner, guarded=True))
+
+    @contextlib.contextmanager
+    def running(self, scope: OwnerScope) -> Iterator[OwnerScope]:
+        self.enter(scope)
+        try:
+            yield scope
+        finally:
+            self.leave(scope)
+
+    @contextlib.contextmanager
+    def inner_scope(self) -> Iterator[OwnerScope]:
+        """A part of the running scope that can be checked alone. What is left in it passes to the outer scope."""
+        outer = self.context.current
+        inner = OwnerScope(outer.owner, outer.code, guarded=True, cpu_only=outer.cpu_only)
+        try:
+            with self.running(inner):
+                yield inner
+        finally:
+            left, inner.tracked = inner.tracked, []
+            for item in left:
+                self._assign(item, outer)
+            self.close(inner)
+
+    def enter(self, scope: OwnerScope) -> None:
+        self.poll()
+        self._running.append(scope)
+        self.context.switch_to(scope)
+
+    def leave(self, scope: OwnerScope) -> None:
+        self.poll()
+        if scope in self._running:
+            self._running.remove(scope)
+        self.context.switch_to(self._running[-1])
+
+    def close(self, scope: OwnerScope) -> None:
+        """The scope's owner is finished, and will not be checked again."""
+        scope.open, scope.roots = False, list
+        self._seen_early.pop(scope, None)
+        if scope.tracked:
+            self._past += self._worth_keeping(scope.tracked)
+            scope.tracked = []
+
+    def add_fixture(self, scope: OwnerScope) -> None:
+        """Until `remove_fixture`, what the scope's `roots` hold is this fixture's, whoever created it."""
+        self._fixtures.append(scope)
+
+    def remove_fixture(self, scope: OwnerScope) -> None:
+        self._fixtures = [fixture for fixture in self._fixtures if fixture is not scope]
+
+    def _import_begins(self, module: str) -> Callable[[], None] | None:
+        """What a module creates while a test imports it is the module's. Returns what ends that scope."""
+        in_test_or_fixture = self.context.current.owner.type in ("test", "fixture")
+        if not in_test_or_fixture or self._polling or unmocked.get_ident() != self.context.test_thread:
+            return None
+        scope = OwnerScope(Owner("collection", f"import {module}"), is_import=True)
+        self.enter(scope)
+
+        def end() -> None:
+            self.leave(scope)
+            self.close(scope)
+
+        return end
+
+    # Polling
+
+    def poll(self) -> None:
+        """Add what has appeared since the last poll to the scope that created it."""
+        if self._polling:
+            return
+        self._polling, faults, interrupted = True, self.context.faults, False
+        try:
+            if faults:
+                self.context.imports.catch_up()
+            for kind, tracker in self._trackers.items():
+                try:
+                    for item in tracker.poll() if kind not in faults else ():
+                        self._assign(item, item.creation.scope)
+                except Exception as error:
+                    faults.record(kind, error)
+                    interrupted |= kind not in faults  # torch's SIGCHLD handler raised, which is no fault of ours
+        finally:
+            self._polling = False
+        if interrupted:
+            self.poll()
+
+    def _assign(self, item: Tracked, scope: OwnerScope) -> None:
+        if scope.open:
+            item.creation.scope = scope
+            scope.tracked.append(item)
+            if len(scope.tracked) > scope.prune_at:  # a server fixture sees connections come and go
+                scope.tracked = self._worth_keeping(scope.tracked)
+                scope.prune_at = 2 * len(scope.tracked) + _PRUNE_EVERY
+
+    def _worth_keeping(self, tracked: list[Tracked]) -> list[Tracked]:
+        return [item for item in tracked if not item.holdable or self.context.is_alive(item)]
+
+    # Looking things up
+
+    def known(self) -> list[Tracked]:
+        """All that is remembered of every owner, roughly the oldest first."""
+        scopes = dict.fromkeys([*self._fixtures, *self._running])
+        return [*self._past, *(item for scope in scopes for item in scope.tracked)]
+
+    def tracked_by(self, owner: Owner) -> list[Tracked]:
+        """What a running owner has created, in its scope and in the inner ones."""
+        return [item for scope in dict.fromkeys(self._running) if scope.owner == owner for item in scope.tracked]
+
+    def explain(self, error: BaseException, stderr: str) -> list[str]:
+        """Lines on the cause of a test's error, if it is one that leaks are known to cause."""
+        if _EXPLANATIONS not in self.context.faults:
+            with self.context.faults.contained(_EXPLANATIONS):
+                self.poll()
+                explanations = [each for kind in KINDS.values() for each in kind.explanations]
+                return explain(error, stderr, explanations, self.known(), self.context)
+        return []
+
+    def levels(self) -> dict[str, int]:
+        """The live total of each kind that the timeline shows."""
+        levels = {}
+        for kind, tracker in self._trackers.items():
+            if KINDS[kind].timeline_title:
+                with self.context.faults.contained(kind):
+                    levels[kind] = tracker.level()
+        return levels

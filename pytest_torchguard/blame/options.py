@@ -1,0 +1,42 @@
+"""What the caller of `Monitor.check` tells it."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pytest_torchguard.model import Finding
+
+
+class RunnerReferences:
+    """What the test runner itself still holds of a finished test. Here, nothing; the plugin has pytest's version."""
+
+    #: Whether the test ended with an exception. Its traceback then keeps its locals in a reference cycle.
+    raised = False
+
+    def droppable(self) -> list[object]:
+        """The objects that `drop` and `drop_instance` would let go of."""
+        return []
+
+    def drop(self) -> None:
+        """Let go of fixture arguments, tracebacks and captured log records."""
+
+    def permanent(self) -> list[object]:
+        """What the runner can't let go of, such as parametrize values."""
+        return []
+
+    def instance(self) -> object:
+        """The `self` of a plain test class, or None."""
+
+    def drop_instance(self) -> None:
+        pass
+
+
+@dataclass
+class CheckOptions:
+    #: Seconds to wait for what may still go away by itself.
+    grace: float = 2
+    #: Applies the user's rules and baseline to a finding.
+    decide: Callable[[Finding], Finding] = lambda finding: finding
+    runner: RunnerReferences = field(default_factory=RunnerReferences)
+    #: Entered around the slow part of a check, so that it does not count towards the test's time limit.
+    pause_timeout: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext

@@ -1,0 +1,218 @@
+"""DataLoader workers: what makes them one loader, their sudden death, and the batches that they leave.
+
+The process tracker finds the workers. The composite `LOADER` joins them with their pipes and threads in one finding.
+"""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.unmocked import exists, unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Rank, Tracked
+
+__tracebackhide__ = True
+
+_FATAL = {signal.SIGTERM, signal.SIGSEGV, signal.SIGABRT, getattr(signal, "SIGKILL", signal.SIGTERM)}
+_SECONDS_TO_DIE = 1.0
+_PEEK = getattr(os, "WEXITED", 0) | getattr(os, "WNOHANG", 0) | getattr(os, "WNOWAIT", 0)
+_EXITED = getattr(os, "CLD_EXITED", 1)
+
+LOADER = CompositeType(
+    "dataloader",
+    "DataLoader iterator",
+    "Drop the iterator or run it to its end. With persistent_workers, drop the loader.",
+    # Recognised by its code, because torchdata and others carry their own copy of torch's iterator.
+    is_method=lambda code: code.co_name == "__init__" and "_index_queues" in code.co_names,
+    process_noun="DataLoader worker",
+    thread_noun="DataLoader thread",
+    kind="dataloader",
+    running=lambda loader: not loader.get("_shutdown"),
+    keeps_pipes=True,
+    buffers=("_task_info", "_data_queue", "_dataset"),
+    # If the collector finalizes these before their iterator, it stalls 5 s for each worker.
+    keep_during_gc=("_index_queues", "_worker_result_queue", "_workers_done_event", "_workers"),
+    leftover_warn_reason="the loader is gone, and only torch's own exit hook keeps these",
+)
+
+
+@dataclass
+class _Worker:
+    loader: Composite
+    creation: Creation
+    stopped_by: Creation | None = None
+
+
+class DeadWorker(Tracked):
+    kind = "teardown"
+
+    def __init__(self, pid: int, status: int | None, loader: Composite, creation: Creation) -> None:
+        self.pid = pid
+        self._status = status
+        self._loader = loader
+        self.creation = creation
+
+    def alive(self) -> bool:
+        return self._loader.running()  # it matters only while someone can still read from the loader
+
+    def describe(self) -> Description:
+        if self._status is None:
+            how = "died"
+        elif self._status < 0:
+            how = f"was killed by {signal.Signals(-self._status).name}"
+        else:
+            how = f"exited with status {self._status}"
+        summary = f"worker {self.pid} of a live DataLoader {how}"
+        return Description("worker_died", "worker_died", summary=summary, action="stopped")
+
+
+class UnreadBatch(Tracked):
+    kind = "shm"
+    rank = Rank.MEMORY
+    holdable = False
+
+    def __init__(self, path: str, creation: Creation) -> None:
+        self._path = path
+        self.creation = creation
+
+    def alive(self) -> bool:
+        return exists(self._path)
+
+    def describe(self) -> Description:
+        warn_reason = "torch removes such files when the process ends"
+        return Description(
+            self._path, "unread_batch", "prefetched batch file", "left", self._path, warn_reason=warn_reason
+        )
+
+
+class DataLoaders(Tracker):
+    def __init__(self, context: TrackerContext) -> None:
+        super().__init__(context)
+        self._workers: dict[int, _Worker] = {}
+        context.patches.after("dataloader", sys.modules["multiprocessing.process"].BaseProcess, "start", self._started)
+        context.patches.wrap(os, "kill", self._wrap_kill)
+
+    def _started(self, result: None, process: Any) -> None:
+        creation = self.context.creation()
+        if creation.composite and creation.composite.type is LOADER and type(process.pid) is int:
+            self._workers[process.pid] = _Worker(creation.composite, creation)
+
+    def _wrap_kill(self, kill: Call) -> Call:
+        def killing(pid: int, number: int) -> None:
+            if number in _FATAL and (worker := self._workers.get(pid)):
+                worker.stopped_by = self.context.creation()
+
+        def wrapper(pid: int, number: int, /) -> Any:
+            # Before the call, because torch's SIGCHLD handler may raise right after it.
+            self.context.patches.notify("dataloader", killing, pid, number)
+            return kill(pid, number)
+
+        return wrapper
+
+    def poll(self) -> Iterable[Tracked]:
+        ended = {pid: worker for pid, worker in list(self._workers.items()) if self._has_ended(pid, worker)}
+        for pid in ended:
+            del self._workers[pid]
+        return [*self._deaths(ended), *self._unread_batches(ended)] if ended else ()
+
+    def _has_ended(self, pid: int, worker: _Worker) -> bool:
+        # Let a signal take effect, or the death would fall into the next test.
+        deadline = unmocked.monotonic() + _SECONDS_TO_DIE
+        while self._running(pid):
+            if worker.stopped_by is None:
+                return False
+            if unmocked.monotonic() > deadline:
+                worker.stopped_by = None
+            unmocked.sleep(0.002)
+        return True
+
+    def _running(self, pid: int) -> bool:
+        if hasattr(unmocked, "waitid"):
+            try:
+                return _peek_status(pid) is None
+            except ChildProcessError:
+                pass  # reaped, or a child of the fork server
+        info = self.context.system.process(pid)
+        return info is not None and not info.zombie
+
+    def _deaths(self, ended: dict[int, _Worker]) -> Iterator[Tracked]:
+        for pid, worker in ended.items():
+            loader = worker.loader.attributes()
+            if not worker.loader.running():
+                continue
+            for process, expected in zip(loader["_workers"], loader.get("_workers_status", ()), strict=False):
+                if process.pid != pid:
+                    continue
+                status = _exit_status(process)
+                # The worker of an exhausted IterableDataset is dismissed, and exits with 0.
+                if expected or status or worker.stopped_by:
+                    stack = worker.stopped_by.stack if worker.stopped_by else ()
+                    yield DeadWorker(pid, status, worker.loader, Creation(self.context.current, stack))
+
+    def _unread_batches(self, ended: dict[int, _Worker]) -> Iterator[Tracked]:
+        # Under the file_system strategy, torch names each file after the process that made it.
+        for path in self.context.system.unmapped_segments(tuple(f"torch_{pid}_" for pid in ended)):
+            creation = ended[int(path.split("_")[1])].creation
+            yield UnreadBatch(path, Creation(creation.scope, creation.stack))
+
+
+def _peek_status(pid: int) -> int | None:
+    """A child's exit status, or None while it runs. It is not reaped: that is torch's business."""
+    result = unmocked.waitid(1, pid, _PEEK)  # P_PID
+    if result is None:
+        return None
+    return result.si_status if result.si_code == _EXITED else -result.si_status
+
+
+def _exit_status(process: Any) -> int | None:
+    try:
+        return _peek_status(process.pid)
+    except (ChildProcessError, AttributeError):
+        return process.exitcode  # type: ignore[no-any-return]
+
+
+def _explain_dead_worker(failure: Failure) -> Iterator[str]:
+    yield "A DataLoader worker went away while the loader still needed it."
+    deaths = failure.past(DeadWorker)
+    pids = {int(pid) for pid in re.findall(r"\d+", " ".join(re.findall(r"pid(?:\(s\))? ([\d, ]+)", failure.text)))}
+    deaths = [death for death in deaths if death.pid in pids][:MOST_CAUSES] if pids else deaths[:1]
+    for death in deaths:
+        yield f"During {failure.owner_of(death)}, {death.describe().summary}."
+        if line := failure.line_of(death):
+            yield f"It was stopped at {line}."
+    if not deaths:
+        yield "Look for code that stops a worker, such as a __del__ of a copied wrapper, or an OOM kill."
+
+
+def _explain_inherited_iterator(failure: Failure) -> Iterator[str]:
+    yield "A forked child inherited a live DataLoader iterator, and tried to stop workers that are not its own."
+    workers = {item.creation.composite: item for item in failure.past(Tracked) if item.rank is Rank.PROCESS}
+    running = [worker for loader, worker in workers.items() if loader and loader.type is LOADER and loader.running()]
+    for worker in running[:MOST_CAUSES]:
+        yield f"An iterator is alive that was started by {failure.owner_and_line(worker)}."
+
+
+KIND = Kind(
+    "dataloader",
+    DataLoaders,
+    module="torch",
+    uses=("thread", "process"),
+    action="started",
+    kept_on_self="fail",
+    composites=(LOADER,),
+    explanations=(
+        Explanation(r"can only test a child process", _explain_inherited_iterator),
+        Explanation(
+            r"DataLoader worker .*(exited unexpectedly|is killed by signal)",
+            _explain_dead_worker,
+            raised_in=("rebuild_storage_fd", (ConnectionError, FileNotFoundError, EOFError)),
+        ),
+    ),
+)

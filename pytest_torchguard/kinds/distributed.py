@@ -1,0 +1,121 @@
+"""Process groups, each with its sockets."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.explanations import Explanation, Failure
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, Tracked
+
+__tracebackhide__ = True
+
+_C10D = "torch.distributed.distributed_c10d"
+#: Put on top of a stack to mark what a TCPStore has opened, since its native code has no frame.
+_STORE = ("<torch.distributed.TCPStore>", 0, "__init__")
+#: If a group opens more descriptors than this at once, the others are found by the next poll.
+_MOST_DESCRIPTORS = 64
+
+
+def _default_group() -> Any:
+    return sys.modules[_C10D].GroupMember.WORLD
+
+
+class LiveGroup(Tracked):
+    """The default group. Subgroups go with it, so they are its owner's."""
+
+    kind = "distributed"
+
+    def __init__(self, tracker: ProcessGroups, creation: Creation) -> None:
+        self._tracker = tracker
+        self._backend = str(sys.modules[_C10D].get_backend())
+        self.creation = creation
+
+    def alive(self) -> bool:
+        return self._tracker.group is self and _default_group() is not None
+
+    def describe(self) -> Description:
+        return Description(self._backend, "process_group", "process group", "not destroyed", self._backend)
+
+    def handles(self) -> Iterable[int]:
+        return [id(_default_group())]
+
+    def claims(self, other: Tracked) -> bool:
+        return other.creation is self.creation or other.creation.stack[:1] == (_STORE,)
+
+
+class ProcessGroups(Tracker):
+    def __init__(self, context: TrackerContext) -> None:
+        super().__init__(context)
+        self._made: list[Tracked] = []
+        self._creation: Creation | None = None
+        self.group: LiveGroup | None = None
+        context.imports.when_loaded("distributed", _C10D, self._patch)
+
+    def _patch(self, c10d: Any) -> None:
+        context = self.context
+        if _default_group() is not None:
+            self._creation = Creation(UNOWNED)
+            context.native.set_socket_owner(self._creation)
+        # These are called by their global names, so `from torch.distributed import ...` is seen too.
+        context.patches.wrap(c10d, "_new_process_group_helper", self._wrap_new_group)
+        context.patches.after("distributed", c10d, "_update_default_pg", self._default_changed)
+        context.patches.wrap(sys.modules["torch.distributed"].TCPStore, "__init__", self._wrap_store)
+
+    def _wrap_new_group(self, new_group: Call) -> Call:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self.context.patches.notify("distributed", self._starting)
+            with self.context.native.attributing(lambda fd: self._creation or Creation(UNOWNED), _MOST_DESCRIPTORS):
+                return new_group(*args, **kwargs)
+
+        return wrapper
+
+    def _starting(self) -> None:
+        if _default_group() is None:
+            self._creation = self.context.creation()
+
+    def _wrap_store(self, init: Call) -> Call:
+        context = self.context
+
+        def whose(fd: int) -> Creation:
+            # The first store starts libuv, which keeps two pipes for the life of the process.
+            if context.system.target(fd).startswith("pipe:"):
+                return Creation(UNOWNED)
+            creation = context.creation()
+            creation.stack = (_STORE, *creation.stack)
+            return creation
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with context.native.attributing(whose, _MOST_DESCRIPTORS):
+                return init(*args, **kwargs)
+
+        return wrapper
+
+    def _default_changed(self, result: None, pg: object) -> None:
+        self.group = None if pg is None else LiveGroup(self, self._creation or self.context.creation())
+        self.context.native.set_socket_owner(self.group.creation if self.group else None)
+        if self.group:
+            self._made.append(self.group)
+
+    def poll(self) -> Iterable[Tracked]:
+        made, self._made = self._made, []
+        return made
+
+
+def _explain_second_group(failure: Failure) -> Iterator[str]:
+    yield "There can be one default process group at a time. Call destroy_process_group() when done."
+    for group in failure.alive(LiveGroup):
+        yield f"The present one was made by {failure.owner_and_line(group)}."
+
+
+KIND = Kind(
+    "distributed",
+    ProcessGroups,
+    module="torch",
+    advice={"process_group": "Call torch.distributed.destroy_process_group(), in a `finally` or a fixture's teardown."},
+    explanations=(Explanation(r"default process group twice", _explain_second_group),),
+)

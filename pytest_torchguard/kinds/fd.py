@@ -1,0 +1,330 @@
+"""File descriptors: files, sockets and pipes.
+
+`Openings` records each descriptor that Python's own calls open. At each poll, `Descriptors` turns those that are still
+open into tracked resources. It lists all descriptors only if their count shows that native code has opened more.
+"""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import pathlib
+import re
+import selectors
+import socket
+import sys
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+from pytest_torchguard.system.limits import descriptor_limit
+from pytest_torchguard.system.patching import Call, forward
+from pytest_torchguard.system.sockets import socket_address
+from pytest_torchguard.system.unmocked import Identity, file_identity
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.singletons import is_singleton
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+
+__tracebackhide__ = True
+
+_STREAMS = frozenset((io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO))
+_UNNAMED = ("pipe:", "anon_inode:")
+
+#: Its creation, its identity if that was read, and the file or socket object if it has one.
+_Opening = tuple[Creation, Identity | None, "weakref.ref[Any] | None"]
+
+
+class Openings:
+    def __init__(self, context: TrackerContext, known: Mapping[int, Identity]) -> None:
+        """`known` is what was open at the last poll."""
+        self._context = context
+        self._known = known
+        #: The latest opening of each number. Each poll empties it.
+        self.recorded: dict[int, _Opening] = {}
+
+        patches = context.patches
+        same_function = io.open is builtins.open
+        patches.wrap(builtins, "open", self._wrap_open)
+        if same_function:
+            patches.set(io, "open", builtins.open)
+            if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 binds `open` on import
+                patches.set(accessor, "open", builtins.open)
+        patches.wrap(os, "dup2", self._wrap_dup2)
+        for name in "open", "dup", "memfd_create", "eventfd", "pidfd_open":
+            patches.after("fd", os, name, lambda fd, *args, **kwargs: self._record(fd))
+        for name in "pipe", "pipe2", "openpty":
+            patches.after("fd", os, name, lambda fds, *args: self._record(*fds))
+        patches.after("fd", socket.socket, "__init__", self._record_socket)
+        if hasattr(selectors.DefaultSelector, "fileno"):
+            patches.after("fd", selectors.DefaultSelector, "__init__", self._record_selector)
+        context.imports.when_loaded("fd", "_posixshmem", self._patch_shm_open)
+        context.imports.when_loaded("fd", "sqlite3", self._patch_sqlite)
+
+    def _wrap_open(self, original: Call) -> Call:
+        context, recorded = self._context, self.recorded
+        always_may_warn = sys.flags.warn_default_encoding
+
+        def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
+            if always_may_warn or len(args) > 1 or (kwargs and "buffering" in kwargs):
+                stream = forward(original, file, *args, **kwargs)  # so that a warning names the caller's line
+            else:
+                stream = original(file, *args, **kwargs)
+            # `open` is the one patched call that is frequent. In the test's own function, its line is all we need.
+            caller, scope = sys._getframe().f_back, context.current
+            if caller and (code := caller.f_code) is scope.code and type(stream) in _STREAMS and type(file) is not int:
+                creation = Creation(scope, ((code.co_filename, caller.f_lineno, code.co_name),))
+                recorded[stream.fileno()] = creation, None, weakref.ref(stream)
+            else:
+                context.patches.notify("fd", self._record_file, file, stream)
+            return stream
+
+        return wrapper
+
+    def _record_file(self, file: object, stream: Any) -> None:
+        if type(stream) not in _STREAMS:
+            return  # `open` was already a fake when we patched it
+        if type(file) is int:
+            self._record_wrapper(file, stream)
+        else:
+            self.recorded[stream.fileno()] = self._context.creation(), None, weakref.ref(stream)
+
+    def _record(self, *fds: int) -> None:
+        creation = self._context.creation()
+        for fd in fds:
+            self.recorded[fd] = creation, file_identity(fd), None
+
+    def _record_wrapper(self, fd: int, wrapper: object) -> None:
+        """A file or socket object has been put around a descriptor, which may have been open for long."""
+        identity = file_identity(fd)
+        creation, recorded_identity, _ = self.recorded.get(fd, (None, None, None))
+        if creation is not None and recorded_identity == identity:
+            self.recorded[fd] = creation, identity, weakref.ref(wrapper)
+        elif identity != self._known.get(fd) and fd > 2:
+            self.recorded[fd] = self._context.creation(), identity, weakref.ref(wrapper)
+
+    def _record_selector(self, result: None, selector: Any) -> None:
+        self._record(selector.fileno())
+
+    def _record_socket(self, result: None, sock: socket.socket, *args: object, **kwargs: object) -> None:
+        self._record_wrapper(sock.fileno(), sock)
+
+    def _wrap_dup2(self, dup2: Call) -> Call:
+        def wrapper(fd: int, fd2: int, inheritable: bool = True) -> Any:
+            result = dup2(fd, fd2, inheritable)
+            if result > 2:  # redirecting a standard stream opens nothing
+                self._context.patches.notify("fd", self._record_redirection, result)
+            return result
+
+        return wrapper
+
+    def _record_redirection(self, fd: int) -> None:
+        if file_identity(fd) == self._known.get(fd):
+            self.recorded.pop(fd, None)  # it was put back as it had been
+        else:
+            self._record(fd)
+
+    def _patch_shm_open(self, module: Any) -> None:
+        self._context.patches.after("fd", module, "shm_open", lambda fd, *args, **kwargs: self._record(fd))
+
+    def _patch_sqlite(self, sqlite3: Any) -> None:
+        def wrap_connect(connect: Call) -> Call:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                with self._context.native.attributing(lambda fd: self._context.creation()):
+                    return forward(connect, *args, **kwargs)
+
+            return wrapper
+
+        self._context.patches.wrap(sqlite3, "connect", wrap_connect)
+
+
+class OpenDescriptor(Tracked):
+    rank = Rank.DESCRIPTOR
+
+    def __init__(
+        self,
+        tracker: Descriptors,
+        fd: int,
+        creation: Creation,
+        *,
+        wrapper: weakref.ref[Any] | None = None,
+        native: bool = False,
+        warn_reason: str = "",
+    ) -> None:
+        self._known = tracker.known
+        self._fd = fd
+        self._identity = tracker.known[fd]
+        self._wrapper = wrapper
+        self._native = native
+        self._warn_reason = warn_reason
+        self.creation = creation
+        self.target = tracker.context.system.target(fd)
+        self.kind = "shm" if self.target.startswith("/dev/shm/") else "fd"
+
+    def alive(self) -> bool:
+        # `is`, because the tuple is replaced whenever the number is opened again, even for the same file.
+        return self._known.get(self._fd) is self._identity and file_identity(self._fd) == self._identity
+
+    def address(self) -> str:
+        """Empty unless it is a socket that is bound or connected."""
+        return socket_address(self._fd) if self.target.startswith("socket:") else ""
+
+    def describe(self) -> Description:
+        name, noun, label = self.target, "descriptor", ""
+        if name.startswith("socket:"):
+            label = self.address()
+            name, noun = label or "socket", "socket"
+        elif name.startswith("pipe:"):
+            name = noun = "pipe"
+        elif not name.startswith(_UNNAMED):
+            noun, label = "file", name
+        if any(function == "Pipe" for _, _, function in self.creation.stack):
+            noun = "pipe"  # a duplex multiprocessing.Pipe is a pair of sockets
+        subject = "shared_file" if self.kind == "shm" else "descriptor" if self._native else noun
+        if subject == "file" and self._wrapper is None:
+            subject = "raw_descriptor"
+        label, prefix = (label, "") if label else (str(self._fd), "fd")
+        return Description(name, subject, noun, "still open", label, prefix, warn_reason=self._warn_reason)
+
+    def may_end(self, threads_at_work: bool) -> bool:
+        native_thread_may_close = self._native and not self.target.startswith("/")
+        return native_thread_may_close or threads_at_work
+
+    def handles(self) -> Iterable[Hashable]:
+        yield "fd", self._fd
+        if self._wrapper is not None and (wrapper := self._wrapper()) is not None:
+            yield id(wrapper)
+        elif self._native:
+            yield "name", self.target  # we can't see into a native object, but its path is often kept beside it
+        else:
+            yield "number", self._fd
+
+
+class Descriptors(Tracker):
+    def __init__(self, context: TrackerContext) -> None:
+        super().__init__(context)
+        #: What was open at the last poll.
+        self.known = self._scan()
+        self._count = context.system.count_descriptors()
+        self._openings = Openings(context, self.known)
+
+    def _scan(self) -> dict[int, Identity]:
+        return {fd: identity for fd in self.context.system.descriptors() if (identity := file_identity(fd))}
+
+    def level(self) -> int:
+        return self._count
+
+    def poll(self) -> Iterable[Tracked]:
+        count, native = self.context.system.count_descriptors(), self.context.native.take_opened()
+        if count == self._count and not (self._openings.recorded or native):
+            return ()
+        known_before = len(self.known)
+        found = list(self._recorded(native))
+        unexplained = count - self._count - (len(self.known) - known_before)
+        self._count = count
+        if unexplained:
+            found += self._unrecorded(unexplained)
+        return found
+
+    def _recorded(self, native: dict[int, Creation]) -> Iterator[OpenDescriptor]:
+        """The descriptors whose opening was seen, and which are still open."""
+        recorded = self._openings.recorded
+        for fd in [*recorded, *(native.keys() - recorded.keys())]:
+            creation, recorded_identity, wrapper = recorded.pop(fd, (None, None, None))
+            identity = file_identity(fd)
+            if identity is None:
+                self.known.pop(fd, None)
+            elif creation and (identity == recorded_identity or (recorded_identity is None and _is_open(wrapper))):
+                self.known[fd] = identity
+                yield OpenDescriptor(self, fd, creation, wrapper=wrapper)
+            elif fd in native:
+                self.known[fd] = identity
+                yield OpenDescriptor(self, fd, native[fd], native=True)
+
+    def _unrecorded(self, unexplained: int) -> Iterator[OpenDescriptor]:
+        """Find what native code has opened. `unexplained` is by how much the count differs from our records."""
+        context, known = self.context, self.known
+        listed = self._scan()
+        # What a background thread has recorded since the count was taken is left to the next poll.
+        new = [fd for fd in listed if fd > 2 and listed[fd] != known.get(fd) and fd not in self._openings.recorded]
+        for fd in [fd for fd in known if fd not in listed and file_identity(fd) != known[fd]]:
+            del known[fd]
+        known.update((fd, listed[fd]) for fd in new)
+        # If the count has not risen, these were opened in an earlier test, where a close kept the count level.
+        if unexplained <= 0:
+            return
+        targets = {fd: context.system.target(fd) for fd in new}
+        # A singleton, such as the CUDA driver, opens pipes and sockets as it starts.
+        driver_started = any(target.startswith("/dev/nvidia") for target in targets.values())
+        singleton_started = context.native.take_singleton_start() or driver_started
+        for fd, target in targets.items():
+            is_file = target.startswith("/")
+            name = socket_address(fd) if target.startswith("socket:") else target
+            is_shared_tensor = target.startswith("/dev/shm/torch_")  # the shm tracker reports those
+            if is_singleton(name) or is_shared_tensor or (singleton_started and not is_file):
+                continue
+            creation = (None if is_file else context.native.socket_owner()) or Creation(context.current)
+            warn_reason = ""
+            if target.startswith(_UNNAMED):
+                warn_reason = "native code opened it, and may mean to keep it"
+            elif len(new) > unexplained or context.other_owners_have_threads():
+                warn_reason = "native code opened it, and it may belong to another test"
+            yield OpenDescriptor(self, fd, creation, native=True, warn_reason=warn_reason)
+
+
+def _is_open(wrapper: weakref.ref[Any] | None) -> bool:
+    stream = wrapper() if wrapper is not None else None
+    try:
+        return stream is not None and not stream.closed
+    except ValueError:  # it was detached from its buffer
+        return False
+
+
+def _explain_no_descriptors(failure: Failure) -> Iterator[str]:
+    yield f"The process ran out of descriptors: the limit is {descriptor_limit()}. A kept shared tensor takes one too."
+    yield from failure.biggest_owners(("fd", "shm"), "descriptor")
+
+
+def _explain_port_in_use(failure: Failure) -> Iterator[str]:
+    yield "Something still listens on this port."
+    numbers = set(re.findall(r"\d+", failure.text))
+    sockets = [(item, address) for item in failure.alive(OpenDescriptor) if ":" in (address := item.address())]
+    named = [(item, address) for item, address in sockets if address.rpartition(":")[2] in numbers]
+    lines = (f"{address} is held by {failure.owner_and_line(item)}." for item, address in named or sockets)
+    yield from list(dict.fromkeys(lines))[:MOST_CAUSES]
+
+
+KIND = Kind(
+    "fd",
+    Descriptors,
+    uses=("thread", "distributed"),
+    action="opened",
+    timeline_title="Descriptors",
+    advice={
+        "file": "Use `with open(...) as file:`, or call file.close().",
+        "raw_descriptor": "Call os.close(fd). tempfile.mkstemp() returns such a descriptor too.",
+        "socket": "Use `with socket(...) as sock:`, or call sock.close().",
+        "pipe": "Close both ends: connection.close(), or os.close(fd).",
+        "descriptor": "Call close() on the object that opened it, or drop that object.",
+    },
+    composites=(
+        CompositeType(
+            "log_handler",
+            "logging handler",
+            "Call logger.removeHandler(handler) and handler.close().",
+            ("logging:_open",),
+        ),
+        CompositeType(
+            "event_loop",
+            "event loop",
+            "Call loop.close(), or use asyncio.run().",
+            ("asyncio.selector_events:__init__",),
+        ),
+    ),
+    explanations=(
+        Explanation(r"Too many open files|received 0 items of ancdata", _explain_no_descriptors),
+        Explanation(r"(?i)address already in use", _explain_port_in_use),
+    ),
+)

@@ -1,0 +1,247 @@
+"""Child processes, zombies and orphans."""
+
+import collections
+import os
+import signal
+import subprocess
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from pytest_torchguard.model import counted
+from pytest_torchguard.system.patching import Call, forward
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.singletons import is_singleton
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+
+__tracebackhide__ = True
+
+
+class LiveProcess(Tracked):
+    kind = "process"
+    rank = Rank.PROCESS
+
+    def __init__(self, context: TrackerContext, pid: int, started_by: float, creation: Creation) -> None:
+        self._context = context
+        self._pid = pid
+        #: A process that has this pid and began later is another one.
+        self._started_by = started_by
+        self.creation = creation
+
+    def alive(self) -> bool:
+        system = self._context.system
+        info = system.process(self._pid)
+        if info is None or info.started > self._started_by:
+            return False
+        # If we did not see it start, it may have been found before its exec, and turn out to be a singleton.
+        return bool(self.creation.stack) or not is_singleton(system.command(self._pid))
+
+    def describe(self) -> Description:
+        system, pid = self._context.system, self._pid
+        info, command = system.process(pid), system.command(pid)
+        composite = self.creation.composite
+        if composite and composite.type.process_noun:
+            return Description(command, "process", "process", "still alive", str(pid), "pid")
+        if info and info.zombie:
+            return Description(command, "zombie", "child process", "dead but never waited for", str(pid), "pid")
+        # A forked Process has our own command line, which says nothing.
+        name = composite.attributes().get("_name") if composite else None
+        label = f"pid {pid}: {name or command}"
+        if info and info.parent == self._context.options.reaper:
+            return Description(command, "orphan", "detached process", "still running", label)
+        children = len(system.children_of(pid))
+        details = (("parent of", counted(children, "more process")),) if children else ()
+        return Description(command, "process", "child process", "still running", label, details=details)
+
+    def may_end(self, threads_at_work: bool) -> bool:
+        # A child of ours stays, as a zombie at least, until someone waits for it.
+        info = self._context.system.process(self._pid)
+        if info is None or info.parent != unmocked.getpid():
+            return True
+        return _sigchld_may_reap() or threads_at_work
+
+    def handles(self) -> Iterable[Hashable]:
+        return [("number", self._pid)]
+
+
+def _sigchld_may_reap() -> bool:
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else signal.SIG_DFL
+    return handler is not signal.SIG_DFL and not getattr(handler, "__module__", "").startswith("torch.")
+
+
+class Processes(Tracker):
+    def __init__(self, context: TrackerContext) -> None:
+        super().__init__(context)
+        self._started: dict[int, LiveProcess] = {}
+        self._children = set(context.system.children())
+        self._orphans = set(self._list_orphans())
+        #: Recent starts with their times, from which an orphan's ancestor is inferred.
+        self._starts: collections.deque[tuple[float, Creation]] = collections.deque(maxlen=256)
+        self._elsewhere: set[int] = set()  # children of other threads, which may yet pass to the main one
+
+        patches = context.patches
+        for name in "fork", "forkpty":
+            patches.wrap(os, name, self._wrap_fork)
+        patches.wrap(os, "system", self._wrap_system)
+        for name in "posix_spawn", "posix_spawnp":
+            patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
+        patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
+        for package in "multiprocessing", "multiprocess":
+            context.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
+            context.imports.when_loaded("process", f"{package}.util", self._patch_spawn)
+
+    def _patch_fork_server(self, popen_forkserver: Any) -> None:
+        self.context.patches.after("process", popen_forkserver.Popen, "_launch", self._record_popen)
+
+    def _patch_spawn(self, util: Any) -> None:
+        self.context.patches.after("process", util, "spawnv_passfds", lambda pid, *args: self._record(pid))
+
+    def _wrap_fork(self, fork: Call) -> Call:
+        notify = self.context.patches.notify
+
+        def wrapper() -> Any:
+            # Read the stack before the fork: afterwards, each object that we touch costs the copy of a page.
+            creation = notify("process", self._starting)
+            result = forward(fork)  # Python 3.12 warns here if there are threads
+            if creation:
+                notify("process", self._started_as, result if isinstance(result, int) else result[0], creation)
+            return result
+
+        return wrapper
+
+    def _wrap_system(self, system: Call) -> Call:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self.context.patches.notify("process", self._starting)
+            return system(*args, **kwargs)
+
+        return wrapper
+
+    def _record_popen(self, result: None, popen: Any, *args: object, **kwargs: object) -> None:
+        if isinstance(popen.pid, int):  # not under a mock
+            self._record(popen.pid)
+
+    def _record(self, pid: int) -> None:
+        if info := self.context.system.process(pid):
+            creation = self.context.creation()
+            self._starts.append((info.started, creation))
+            self._started_as(pid, creation)
+
+    def _starting(self) -> Creation:
+        # Loaders fork often, and the clock is far cheaper than asking for the child's start time.
+        creation = self.context.creation()
+        self._starts.append((self.context.system.now()[0], creation))
+        return creation
+
+    def _started_as(self, pid: int, creation: Creation) -> None:
+        context = self.context
+        self._started[pid] = LiveProcess(context, pid, context.system.now()[1], creation)
+        if unmocked.get_ident() != context.test_thread:
+            self._elsewhere.add(pid)
+
+    def _list_orphans(self) -> list[int]:
+        reaper = self.context.options.reaper
+        return self.context.system.children_of(reaper) if reaper else []
+
+    def level(self) -> int:
+        return sum(1 + len(self.context.system.children_of(pid)) for pid in self._children | self._elsewhere)
+
+    def poll(self) -> Iterable[Tracked]:
+        children = self.context.system.children()
+        if not (children or self._starts or self._children or self._started):
+            return ()
+        started, self._started = self._started, {}
+        unrecorded = set(children).difference(self._children, started, self._elsewhere)
+        self._children = set(children)
+        self._elsewhere = {pid for pid in self._elsewhere - self._children if self.context.system.process(pid)}
+        return [*started.values(), *self._native(unrecorded), *self._new_orphans()]
+
+    def _native(self, pids: set[int]) -> Iterator[Tracked]:
+        context = self.context
+        for pid in pids:
+            if is_singleton(context.system.command(pid)):
+                context.native.note_singleton_start()
+            elif info := context.system.process(pid):
+                yield LiveProcess(context, pid, info.started, Creation(context.current))
+
+    def _new_orphans(self) -> Iterator[Tracked]:
+        """An orphan is an owner's only if that owner had started a process by the time it began."""
+        context = self.context
+        while self._starts and not self._starts[0][1].scope.open:
+            self._starts.popleft()
+        known, self._orphans = self._orphans, set(self._list_orphans())
+        for pid in self._orphans - known:
+            info = context.system.process(pid)
+            if info is None or info.zombie or is_singleton(context.system.command(pid)):
+                continue
+            for time, creation in reversed(self._starts.copy()):
+                if creation.scope is context.current and time <= info.started:
+                    yield LiveProcess(context, pid, info.started, Creation(creation.scope, creation.stack))
+                    break
+
+
+_MANAGER = CompositeType(
+    "manager",
+    "Manager",
+    "Use `with Manager() as manager:`, or call manager.shutdown().",
+    ("multiprocess*.managers:start",),
+    process_noun="Manager process",
+    running=lambda manager: getattr(manager.get("_state"), "value", None) == 1,
+    keeps_pipes=True,
+)
+_EXECUTOR_MODULES = ("concurrent.futures.process", "*loky.process_executor")
+
+KIND = Kind(
+    "process",
+    Processes,
+    uses=("thread",),
+    action="started",
+    timeline_title="Processes",
+    kept_on_self="fail",
+    advice={
+        "process": "Stop it and wait for it: process.terminate(), then process.wait().",
+        "zombie": "Wait for it: process.wait(), or os.waitpid(pid, 0).",
+        "orphan": (
+            "It outlived the process that started it. Stop it with os.kill(pid, SIGTERM), or start its "
+            "parent with start_new_session=True and stop them all with os.killpg()."
+        ),
+    },
+    composites=(
+        CompositeType(
+            "pool",
+            "Pool",
+            "Use `with Pool(...) as pool:`, or call pool.terminate() and pool.join().",
+            ("multiprocess*.pool:__init__",),
+            process_noun="Pool worker",
+            thread_noun="Pool worker",
+            running=lambda pool: pool.get("_state") == "RUN",
+            keeps_pipes=True,
+        ),
+        CompositeType(
+            "executor",
+            "ProcessPoolExecutor",
+            "Use `with ... as executor:`, or call executor.shutdown().",
+            tuple(f"{module}:{method}" for module in _EXECUTOR_MODULES for method in ("__init__", "submit")),
+            process_noun="ProcessPoolExecutor worker",
+            thread_noun="ProcessPoolExecutor thread",
+            running=lambda executor: executor.get("_shutdown_thread") is False,
+            keeps_pipes=True,
+        ),
+        _MANAGER,
+        _MANAGER._replace(methods=("multiprocess*.managers:_connect",), delegate="_manager"),
+        CompositeType(
+            "popen",
+            "Popen",
+            "Use `with Popen(...) as process:`, or call process.communicate(), which closes its pipes.",
+            ("subprocess:__init__",),
+            plain_processes=True,
+        ),
+        CompositeType(
+            "mp_process",
+            "Process",
+            "Call process.join(), after process.terminate() if it won't end.",
+            ("multiprocess*.process:start",),
+            keeps_pipes=True,
+        ),
+    ),
+)

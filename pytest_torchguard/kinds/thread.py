@@ -1,0 +1,102 @@
+"""Python threads. Native thread pools never show up here."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+
+__tracebackhide__ = True
+
+
+class LiveThread(Tracked):
+    kind = "thread"
+    rank = Rank.THREAD
+
+    def __init__(self, thread: threading.Thread, creation: Creation) -> None:
+        self._thread = weakref.ref(thread)
+        self.creation = creation
+
+    def alive(self) -> bool:
+        thread = self._thread()
+        return thread is not None and threading.Thread.is_alive(thread)
+
+    def describe(self) -> Description:
+        thread = self._thread()
+        name = thread.name if thread is not None else ""
+        subject = "timer" if isinstance(thread, threading.Timer) else "thread"
+        return Description(name, subject, "thread", "still running", repr(name))
+
+    def handles(self) -> Iterable[Hashable]:
+        thread = self._thread()
+        return [] if thread is None else [id(thread)]
+
+
+class Threads(Tracker):
+    def __init__(self, context: TrackerContext) -> None:
+        super().__init__(context)
+        self._started: list[LiveThread] = []
+        context.patches.wrap(threading.Thread, "start", self._wrap_start)
+
+    def _wrap_start(self, start: Call) -> Call:
+        def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> Any:
+            # Before the start, because the new thread may create something at once.
+            self.context.patches.notify("thread", self._starting, thread)
+            return start(thread, *args, **kwargs)
+
+        return wrapper
+
+    def _starting(self, thread: threading.Thread) -> None:
+        if thread not in self.context.thread_creations:
+            creation = self.context.thread_creations[thread] = self.context.creation()
+            self._started.append(LiveThread(thread, creation))
+
+    def poll(self) -> Iterable[Tracked]:
+        started, self._started = self._started, []
+        return started
+
+    def level(self) -> int:
+        return len(unmocked.threads())
+
+
+KIND = Kind(
+    "thread",
+    Threads,
+    action="started",
+    timeline_title="Threads",
+    advice={
+        "thread": "Tell it to stop, then call thread.join(). If an object started it, close that object.",
+        "timer": "Call timer.cancel().",
+    },
+    composites=(
+        CompositeType(
+            "executor",
+            "ThreadPoolExecutor",
+            "Use `with ... as executor:`, or call executor.shutdown().",
+            ("concurrent.futures.thread:submit",),
+            thread_noun="ThreadPoolExecutor thread",
+            running=lambda executor: executor.get("_shutdown") is False,
+        ),
+        CompositeType(
+            "queue",
+            "multiprocessing Queue",
+            "Call queue.close() and queue.join_thread(), and drop the queue.",
+            ("multiprocess*.queues:__init__", "multiprocess*.queues:_start_thread"),
+            thread_noun="Queue feeder thread",
+            running=lambda queue: queue.get("_closed") is False,
+        ),
+        CompositeType(
+            "summary_writer",
+            "TensorBoard writer",
+            "Call writer.close(), or use `with SummaryWriter(...) as writer:`.",
+            ("*.event_file_writer:__init__",),
+            thread_noun="TensorBoard writer thread",
+            outlives_its_object=True,
+        ),
+    ),
+)

@@ -1,0 +1,88 @@
+"""What pytest and its plugins still hold of finished tests. None of it may count as a leak."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import traceback
+import weakref
+from collections.abc import Collection
+from pathlib import PurePath
+
+import pytest
+
+from pytest_torchguard.blame.heap import is_a
+from pytest_torchguard.blame.options import RunnerReferences
+from pytest_torchguard.plugin import internals
+from pytest_torchguard.system.exceptions import chain_of
+
+_HOLD_NOTHING = (str, bytes, int, float, PurePath, pytest.FixtureRequest)
+_MAY_BE_SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Tracebacks:
+    """Those of failed and skipped tests. pytest-rerunfailures, for one, keeps them to the end of the run."""
+
+    def __init__(self) -> None:
+        self._reported: list[weakref.ref[pytest.ExceptionInfo[BaseException]]] = []
+
+    def add(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._reported.append(weakref.ref(excinfo))
+
+    def errors(self) -> list[BaseException]:
+        return [error for ref in self._reported if (excinfo := ref()) for error in chain_of(excinfo.value)]
+
+    def drop_locals(self) -> None:
+        for name in "last_type", "last_value", "last_traceback", "last_exc":
+            vars(sys).pop(name, None)
+        errors, self._reported = self.errors(), []
+        for error in errors:
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                if not frame.f_code.co_flags & _MAY_BE_SUSPENDED:  # clearing a generator's frame would close it
+                    with contextlib.suppress(RuntimeError):  # the frame is still running
+                        frame.clear()
+                        frame.f_locals  # noqa: B018  (before Python 3.13, this empties a cached copy)
+
+
+class PytestReferences(RunnerReferences):
+    def __init__(
+        self, tracebacks: Tracebacks, item: pytest.Item | None, keep: Collection[str], *, raised: bool
+    ) -> None:
+        """`item` is the test that is being torn down, if there is one. Its arguments named in `keep` stay."""
+        self._tracebacks = tracebacks
+        self._item = item
+        self._keep = keep
+        self.raised = raised
+
+    def _arguments(self) -> dict[str, object]:
+        """Those that could keep a leak alive. The others stay, in case another plugin still reads them."""
+        return {
+            name: value
+            for name, value in (getattr(self._item, "funcargs", None) or {}).items()
+            if name not in self._keep and not any(is_a(value, cls) for cls in _HOLD_NOTHING)
+        }
+
+    def _log_records(self) -> list[list[object]]:
+        return internals.captured_log_records(self._item) if self._item else []
+
+    def droppable(self) -> list[object]:
+        return [*self._tracebacks.errors(), *self._arguments().values(), *self._log_records(), self.instance()]
+
+    def drop(self) -> None:
+        self._tracebacks.drop_locals()
+        for name in list(self._arguments()):
+            vars(self._item)["funcargs"][name] = None
+        for records in self._log_records():
+            records.clear()
+
+    def permanent(self) -> list[object]:
+        callspec = getattr(self._item, "callspec", None)
+        return list(callspec.params.values()) if callspec else []
+
+    def instance(self) -> object:
+        return self._item and internals.instance_of(self._item)
+
+    def drop_instance(self) -> None:
+        if self._item:
+            internals.forget_instance(self._item)

@@ -1,1 +1,0 @@
-"""What exists? One tracker for each family of resources."""

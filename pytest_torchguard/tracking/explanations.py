@@ -1,0 +1,88 @@
+"""Explaining an error that a leak causes in a later test, from what is remembered of who created what."""
+
+import collections
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from pytest_torchguard.model import counted, in_bytes
+from pytest_torchguard.system.exceptions import chain_of
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.tracked import Tracked
+
+T = TypeVar("T", bound=Tracked)
+#: How many causes an explanation names at most.
+MOST_CAUSES = 3
+
+
+class Failure:
+    def __init__(self, text: str, known: list[Tracked], context: TrackerContext) -> None:
+        #: The text of the error.
+        self.text = text
+        self._known = known
+        self._context = context
+
+    def past(self, cls: type[T]) -> list[T]:
+        """All that is remembered of this class, the latest first."""
+        return [item for item in reversed(self._known) if isinstance(item, cls)]
+
+    def alive(self, cls: type[T]) -> list[T]:
+        return [item for item in self.past(cls) if self._context.is_alive(item)]
+
+    def owner_of(self, item: Tracked) -> str:
+        owner = item.creation.scope.owner
+        if owner == self._context.current.owner:
+            return "this test"
+        if owner.type == "collection":
+            return owner.name if item.creation.scope.is_import else f"the import of {owner.name}"
+        return owner.name if owner.type == "test" else f"{owner.type} {owner.name}"
+
+    def line_of(self, item: Tracked) -> str:
+        return str(self._context.sources.origin(item.creation.stack) or "")
+
+    def owner_and_line(self, item: Tracked) -> str:
+        line = self.line_of(item)
+        return self.owner_of(item) + (f", at {line}" if line else "")
+
+    def biggest_owners(self, kinds: tuple[str, ...], noun: str, *, by_size: bool = False) -> Iterator[str]:
+        """A line for each of the owners that hold the most of these kinds."""
+        holdings: dict[str, list[Tracked]] = collections.defaultdict(list)
+        for item in self._context.alive(item for item in self._known if item.kind in kinds):
+            holdings[self.owner_of(item)].append(item)
+
+        def size(items: list[Tracked]) -> int:
+            return sum(each.size for each in map(self._context.describe, items) if each) if by_size else 0
+
+        for held in sorted(holdings.values(), key=lambda held: (size(held), len(held)), reverse=True)[:MOST_CAUSES]:
+            line = collections.Counter(map(self.line_of, held)).most_common(1)[0][0]
+            amount = counted(len(held), noun) + (f" ({in_bytes(size(held))})" if size(held) else "")
+            yield f"{self.owner_of(held[0])} holds {amount}" + (f", most from {line}." if line else ".")
+
+
+class Explanation(NamedTuple):
+    #: A regular expression for the text of the error.
+    pattern: str
+    #: The first line says what the error means, and the others name its cause.
+    lines: Callable[[Failure], Iterable[str]]
+    #: The error also matches if it is of one of these types, and has passed through a function of this name.
+    raised_in: tuple[str, tuple[type[BaseException], ...]] = ("", ())
+
+
+def explain(
+    error: BaseException, stderr: str, explanations: list[Explanation], known: list[Tracked], context: TrackerContext
+) -> list[str]:
+    """`stderr` is the test's captured output, where a child process's error ends up."""
+    chain = chain_of(error)
+    own_text = "\n".join(line for link in chain for line in traceback.format_exception_only(type(link), link))
+    for text, errors in (own_text, chain), (stderr, []):
+        for explanation in explanations:
+            if re.search(explanation.pattern, text) or any(_was_raised_in(link, explanation) for link in errors):
+                return list(explanation.lines(Failure(text, known, context)))
+    return []
+
+
+def _was_raised_in(error: BaseException, explanation: Explanation) -> bool:
+    function, types = explanation.raised_in
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, types) and any(frame.f_code.co_name == function for frame, _ in frames)

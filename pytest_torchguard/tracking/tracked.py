@@ -1,0 +1,184 @@
+"""What trackers produce: a tracked resource, with the record of who created it and where."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+from pytest_torchguard.model import SESSION, Owner
+from pytest_torchguard.system.source_files import RawFrame
+
+
+class CompositeType(NamedTuple):
+    """A sort of object that consists of several resources, as a Pool does. All its parts become one finding."""
+
+    subject: str
+    title: str
+    fix: str
+    #: Globs on `module:function`. Whatever is created inside such a method is a part of the method's `self`.
+    methods: tuple[str, ...] = ()
+    #: Recognises such a method by its code, where its module can't be known.
+    is_method: Callable[[CodeType], bool] = lambda code: False
+    #: If set, the composite is this attribute of the method's `self`.
+    delegate: str = ""
+    #: What to call its processes and its threads, if they have a better name than that.
+    process_noun: str = ""
+    thread_noun: str = ""
+    #: Whether its processes keep their own subject and fix, which tell a zombie from a running process.
+    plain_processes: bool = False
+    #: The kind of its finding while it has live processes.
+    kind: str = "process"
+    #: Given its attributes, whether nobody has told it to stop yet. Waiting for it is then of no use.
+    running: Callable[[dict[str, Any]], bool] = lambda attributes: False
+    #: Whether it keeps its pipes after it was properly stopped, until it is dropped. They are no leak then.
+    keeps_pipes: bool = False
+    #: Whether its thread runs on after it is dropped, and only ends in a call that also joins the thread.
+    outlives_its_object: bool = False
+    #: The attributes in which tensors wait for their turn. Those tensors are its parts too.
+    buffers: tuple[str, ...] = ()
+    #: The attributes that its `__del__` needs, which a garbage collection must not finalize before it.
+    keep_during_gc: tuple[str, ...] = ()
+    #: If set, descriptors that outlive the object only warn, for this reason.
+    leftover_warn_reason: str = ""
+
+
+class Composite:
+    """One live object of a `CompositeType`."""
+
+    def __init__(self, composite_type: CompositeType, file: str, ref: weakref.ref[Any]) -> None:
+        self.type = composite_type
+        #: Where its class is implemented.
+        self.file = file
+        self.ref = ref
+        #: Whether it has had its finding. Parts that it creates later add no second one.
+        self.reported = False
+
+    def attributes(self) -> dict[str, Any]:
+        return getattr(self.ref(), "__dict__", {})
+
+    def running(self) -> bool:
+        return self.ref() is not None and self.type.running(self.attributes())
+
+
+@dataclass(eq=False, slots=True)
+class OwnerScope:
+    """One run of a test, a wider fixture or an import. What is created while it runs belongs to it."""
+
+    owner: Owner
+    #: The test's or fixture's own function.
+    code: CodeType | None = None
+    #: Whether it will be checked for leaks.
+    guarded: bool = False
+    cpu_only: bool = False
+    #: Whether it is an import that a test or fixture set off.
+    is_import: bool = False
+    #: For a wider fixture: returns the objects through which it holds resources.
+    roots: Callable[[], list[object]] = list
+    tracked: list[Tracked] = field(default_factory=list)
+    #: When `tracked` grows past this length, what has gone is removed from it.
+    prune_at: int = 4096
+    #: False once its owner is finished. Nothing more is added then.
+    open: bool = True
+
+
+#: For what nobody is to blame for, such as a singleton. It is closed, so it keeps nothing.
+UNOWNED = OwnerScope(SESSION, open=False)
+
+
+@dataclass(eq=False, slots=True)
+class Creation:
+    """Who created a resource, and where."""
+
+    scope: OwnerScope
+    #: Innermost frame first. Empty if the creating call was not seen.
+    stack: tuple[RawFrame, ...] = ()
+    #: The object, such as a Pool, that the resource is a part of.
+    composite: Composite | None = None
+    #: If a background thread created the resource, the creation of that thread.
+    thread: Creation | None = None
+
+
+class Rank(enum.IntEnum):
+    """An object with parts of several ranks is reported by the first: a Pool by its processes, not its pipes."""
+
+    OBJECT = enum.auto()
+    PROCESS = enum.auto()
+    THREAD = enum.auto()
+    MEMORY = enum.auto()
+    DESCRIPTOR = enum.auto()
+
+
+class Description(NamedTuple):
+    """A resource in words. Its finding reads "2 {noun}s are {state} ({label}, {label})", or else `summary`."""
+
+    #: What a `KIND:NAME` rule matches: a thread's name, a command line, a path, an address or the name of a check.
+    name: str
+    #: What sort of thing it is. It selects the fix from `Kind.advice`.
+    subject: str
+    noun: str = ""
+    state: str = ""
+    label: str = ""
+    #: "pid" or "fd", if the label is such a number.
+    label_prefix: str = ""
+    #: In bytes.
+    size: int = 0
+    summary: str = ""
+    #: If set, the finding is only a warning, for this reason.
+    warn_reason: str = ""
+    #: Further labelled lines of the message.
+    details: tuple[tuple[str, str], ...] = ()
+    #: If set, these replace the kind's advice and action.
+    fix: str = ""
+    action: str = ""
+
+
+class Tracked:
+    """Something that appeared while an owner ran. It holds no strong reference to a test's objects."""
+
+    kind: str
+    creation: Creation
+    rank = Rank.OBJECT
+    #: Whether a Python object can keep it alive. False for an event or a changed setting.
+    holdable = True
+
+    def alive(self) -> bool:
+        """Whether it is still there. This is asked often, so it must be cheap."""
+        return True
+
+    def describe(self) -> Description:
+        """This is asked only of what outlives its owner, so it may be costly."""
+        raise NotImplementedError
+
+    def may_end(self, threads_at_work: bool) -> bool:
+        """Whether it may still go away by itself, so that waiting is of use."""
+        return threads_at_work and self.rank is not Rank.OBJECT
+
+    def handles(self) -> Iterable[Hashable]:
+        """How to recognise the Python objects that keep it alive. See `handles.py`."""
+        return ()
+
+    def claims(self, other: Tracked) -> bool:
+        """Whether `other` is a part of this, as a socket is of its process group. Only asked of rank OBJECT."""
+        return False
+
+    def weight(self) -> int:
+        """What this adds to the live total of its kind, in the kind's unit."""
+        return 1
+
+
+class Event(Tracked):
+    """Something that happened, such as an ignored error. No later clean-up undoes it."""
+
+    holdable = False
+
+    def __init__(self, kind: str, creation: Creation, description: Description) -> None:
+        self.kind = kind
+        self.creation = creation
+        self._description = description
+
+    def describe(self) -> Description:
+        return self._description
