@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Severity = Literal["fail", "warn", "accepted"]
+Severity = Literal["fail", "warn", "note", "accepted"]
 Plain = dict[str, Any]
-#: The label of the line in a message that says why a finding is only a warning.
-ONLY_WARNS = "only warns"
+#: The labels of the lines in a message that say why a finding does not fail.
+ONLY_WARNS, ONLY_A_NOTE = "only warns", "only a note"
 
 
 class Frame(NamedTuple):
@@ -58,9 +58,12 @@ class Finding:
     # The fields below are private to the plugin, and are not in the JSON report.
     #: The verb before the origin in a message, as in "opened at". If empty, the kind's is used.
     action: str = ""
+    #: A note that a rule accepts keeps its severity, and appears in no report.
     accepted_by: Literal["rule", "baseline", "update"] | None = None
     #: Whether it only warns because its owner has failed for another reason.
     failed_anyway: bool = False
+    #: How many bytes it keeps, if that is known.
+    size: int = 0
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -114,8 +117,8 @@ class Sample(NamedTuple):
     worker: str
     test: str
     levels: dict[str, int]
-    #: Where this test's findings are in the run's list.
-    findings: list[int]
+    #: The identities of this test's findings and notes.
+    findings: list[tuple[object, ...]]
 
 
 @dataclass
@@ -123,6 +126,7 @@ class Run:
     """All that the reports say about one pytest run."""
 
     findings: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
     guarded: int = 0
     #: Checks and reports that were switched off, each with the fault that caused it.
     faults: dict[str, Fault] = field(default_factory=dict)
@@ -131,6 +135,12 @@ class Run:
     exit: Literal["clean", "bad", "unwatched"] = "unwatched"
     #: False until the session has come to its end without an interrupt or a crash.
     complete: bool = False
+
+    def add(self, finding: Finding) -> None:
+        if finding.severity != "note":
+            self.findings.append(finding)
+        elif not finding.accepted_by:
+            self.notes.append(finding)
 
 
 def counted(number: int, noun: str) -> str:

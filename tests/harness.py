@@ -43,9 +43,14 @@ class Result:
         return self.report["findings"]
 
     @property
+    def notes(self):
+        return self.report["notes"]
+
+    @property
     def verdicts(self):
-        """Each finding as (the owner's last name, severity, kind), sorted."""
-        return sorted((f["owner"]["name"].split("::")[-1], f["severity"], f["kind"]) for f in self.findings)
+        """Each finding and note as (the owner's last name, severity, kind), sorted."""
+        found = self.findings + self.notes
+        return sorted((f["owner"]["name"].split("::")[-1], f["severity"], f["kind"]) for f in found)
 
     def junit(self, tag):
         cases = ET.parse(self.folder / "junit.xml").iter("testcase")
@@ -128,7 +133,7 @@ class Suite:
         expected = [each for each in expectations(source) if each[0] not in unseen]
         found = [
             (f["owner"]["name"].split("::")[-1], f["severity"], f["kind"], (f["origin"] or {}).get("line", 0))
-            for f in result.findings
+            for f in result.findings + result.notes
         ]
         assert sorted(found) == sorted(expected)
         assert result.report["switched_off"] == {}

@@ -1,8 +1,8 @@
-import json
 import re
 from pathlib import Path
 
 import pytest
+from harness import LEAK
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.plugin import marks, options
@@ -19,7 +19,7 @@ def test_options_page_lists_the_real_options(suite):
     help_text = suite.plain("--help").output
     real = set(re.findall(r"^  (--(?:no-)?torchguard[\w-]*|torchguard\w*)", help_text, re.MULTILINE))
     assert {*options.INI_VALUES, *options.INI_RULES, "--torchguard-json"} <= real
-    assert first_column("options.md") == real | set(marks._ARGUMENTS)
+    assert first_column("options.md") == real | {*marks._ARGUMENTS, "fail", "warn", "note"}
 
 
 def test_kinds_page_lists_every_kind_and_check():
@@ -30,9 +30,9 @@ def test_kinds_page_lists_every_kind_and_check():
     assert first_column("exit.md") == set(exits)
 
 
-def test_formats_page_lists_every_json_field():
-    sample = json.loads((ROOT / "tests/samples/report-1.json").read_text())
-    assert first_column("formats.md") == {*sample, *sample["findings"][0]}
+def test_formats_page_lists_every_json_field(suite):
+    report = suite.write(LEAK).guarded().report
+    assert first_column("formats.md") == {*report, *report["findings"][0]}
 
 
 @pytest.mark.parametrize(

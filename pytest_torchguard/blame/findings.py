@@ -10,7 +10,7 @@ from pytest_torchguard.blame.groups import Group, Leak
 from pytest_torchguard.blame.holders import Holder, find_holder
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import ONLY_WARNS, Finding, Frame, counted, in_bytes
+from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, Finding, Frame, Severity, counted, in_bytes
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
@@ -31,26 +31,20 @@ def split_off_accepted(
 ) -> tuple[list[Leak], list[Group]]:
     """The leaks that the user accepts, which need no wait and no collection, and the other groups."""
     leaks = (leak for group in groups if (leak := group.describe(context)))
-    accepted = {
-        leak.group: leak
-        for leak in leaks
-        if options.decide(_word([leak], scope, context.sources)).severity == "accepted"
-    }
+    accepted = {leak.group: leak for leak in leaks if options.decide(_word([leak], scope, context.sources)).accepted_by}
     return list(accepted.values()), [group for group in groups if group not in accepted]
 
 
 def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, context: TrackerContext) -> list[Reported]:
     """One finding for all leaks of one sort from one line, with its verdict and with what keeps it alive."""
-    alike: dict[object, tuple[Finding, list[Leak]]] = {}
+    alike: dict[object, list[Leak]] = collections.defaultdict(list)
     for leak in leaks:
-        verdict = options.decide(_word([leak], scope, context.sources))
-        key = verdict.identity, leak.leads[0].state, leak.ended_by
-        alike.setdefault(key, (verdict, []))[1].append(leak)
+        alone = options.decide(_word([leak], scope, context.sources))
+        alike[alone.identity, alone.accepted_by, leak.leads[0].state, leak.ended_by].append(leak)
     reported = []
-    for verdict, same in alike.values():
-        finding = _word(same, scope, context.sources)
-        finding = replace(finding, severity=verdict.severity, reason=verdict.reason, accepted_by=verdict.accepted_by)
-        if finding.severity != "accepted" and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
+    for same in alike.values():
+        finding = options.decide(_word(same, scope, context.sources))
+        if not finding.accepted_by and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
             with context.faults.contained(_HOLDER_SEARCH):
                 if holder := find_holder(same[0].group, context.sources):
                     finding = _with_holder(finding, holder, same[0], scope, context.sources)
@@ -72,11 +66,12 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
     details = list(lead.details)
     if others := collections.Counter(noun for leak in leaks for noun in leak.other_parts):
         details.append(("also holds", ", ".join(counted(count, noun) for noun, count in others.most_common())))
-    if warn_reason:
-        details.append((ONLY_WARNS, warn_reason))
+    severity: Severity = "note" if lead.note_reason else "warn" if warn_reason else "fail"
+    if severity != "fail":
+        details.append((ONLY_A_NOTE, lead.note_reason) if lead.note_reason else (ONLY_WARNS, warn_reason))
     return Finding(
         kind=kind.name,
-        severity="warn" if warn_reason else "fail",
+        severity=severity,
         owner=scope.owner,
         summary=_summary(leads),
         subject=lead.subject,
@@ -87,6 +82,7 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
         details=tuple(details),
         fix=fix,
         action=lead.action or kind.action,
+        size=sum(each.size for each in leads),
     )
 
 

@@ -56,6 +56,7 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         update_baseline=updating,
         allow=rules("torchguard_allow"),
         warn=rules("torchguard_warn"),
+        fail=rules("torchguard_fail"),
         grace=seconds("grace"),
         exit_timeout=seconds("exit_timeout"),
         bisect_budget=seconds("bisect_budget"),

@@ -40,7 +40,7 @@ class LeakGuard:
                 function()
 
     def findings(self) -> list[Finding]:
-        """What would be reported if the test ended now, leaving out what is accepted."""
+        """What would be reported if the test ended now, leaving out notes and what is accepted."""
         return self._checks.findings() if self._checks else []
 
 
@@ -65,7 +65,8 @@ class _Checks:
         test = self._test
         # Leave out what function fixtures created: at the real end of the test they are torn down first.
         tracked = [item for item in self._monitor.tracked_by(test.scope.owner) if item not in test.from_setup]
-        return [finding for finding in self._monitor.preview(tracked, self._options) if finding.severity != "accepted"]
+        findings = self._monitor.preview(tracked, self._options)
+        return [finding for finding in findings if finding.severity in ("fail", "warn")]
 
     def _report(self, findings: list[Finding]) -> None:
         findings = [self._policy.conclude(finding) for finding in findings]

@@ -25,6 +25,7 @@ INI_VALUES = {
 INI_RULES = {
     "torchguard_allow": "Rules, one a line: accept these findings.",
     "torchguard_warn": "Rules, one a line: make these findings warnings.",
+    "torchguard_fail": "Rules, one a line: make these notes and warnings fail.",
 }
 
 

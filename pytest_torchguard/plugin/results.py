@@ -103,18 +103,16 @@ class Results:
         self._faults = Faults()
         self._coverage = RunCoverage() if policy.baseline else None
         self._guarded_tests: dict[str, None] = {}  # a large set takes four times the memory
-        #: Where each finding is in the run's list, by its identity.
-        self._indexes: dict[tuple[object, ...], int] = {}
+        self._identities: set[tuple[object, ...]] = set()
         self._run = Run(faults=self._faults)
         write_reports(self._run, self._settings)  # so that not even a crash leaves the previous run's reports
 
-    def _add_findings(self, findings: list[Finding]) -> list[int]:
-        """Returns where they are in the run's list. Reruns and other workers may send the same leak again."""
-        for finding in [finding for finding in findings if finding.identity not in self._indexes]:
-            self._indexes[finding.identity] = len(self._run.findings)
-            self._run.findings.append(finding)
+    def _add_findings(self, findings: list[Finding]) -> None:
+        """Reruns and other workers may send the same leak again."""
+        for finding in [finding for finding in findings if finding.identity not in self._identities]:
+            self._identities.add(finding.identity)
+            self._run.add(finding)
             self._watcher.send_finding(finding)
-        return [self._indexes[finding.identity] for finding in findings]
 
     def _add_session(self, payload: SessionPayload) -> None:
         self._faults.update(payload.faults)
@@ -133,10 +131,11 @@ class Results:
             if self._coverage and payload.passed:
                 self._coverage.add_passed(report.nodeid)
         self._faults.update(payload.faults)
-        indexes = self._add_findings(payload.findings)
+        self._add_findings(payload.findings)
         if payload.levels is not None:
+            identities = [finding.identity for finding in payload.findings]
             worker = getattr(report, "worker_id", "pytest")
-            self._run.samples.append(Sample(worker, report.nodeid, payload.levels, indexes))
+            self._run.samples.append(Sample(worker, report.nodeid, payload.levels, identities))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

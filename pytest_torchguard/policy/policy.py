@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from pytest_torchguard.model import ONLY_WARNS, Finding
+from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, Finding, Severity
 from pytest_torchguard.policy.baseline import Baseline, read_baseline
 from pytest_torchguard.policy.rules import BadInput, Rule
 from pytest_torchguard.policy.settings import Settings
@@ -19,22 +19,26 @@ class Policy:
             self.baseline = read_baseline(path) if path.exists() else Baseline()
 
     def decide(self, finding: Finding, allow: Iterable[Rule] = ()) -> Finding:
-        root = self.settings.root.as_posix()
-        for rule in (*allow, *self.settings.allow):
-            if rule.matches(finding, root):
-                return replace(
-                    finding, severity="accepted", accepted_by="rule", reason=rule.reason or f"allowed by {rule}"
-                )
-        if self.baseline and self.baseline.matching(finding):
+        """Apply the rules and the baseline. `allow` has the rules from the test's marks."""
+
+        def first_match(rules: Iterable[Rule]) -> Rule | None:
+            return next((rule for rule in rules if rule.matches(finding, self.settings.root.as_posix())), None)
+
+        if rule := first_match((*allow, *self.settings.allow)):
+            severity: Severity = "note" if finding.severity == "note" else "accepted"
+            return replace(finding, severity=severity, accepted_by="rule", reason=rule.reason or f"allowed by {rule}")
+        if rule := first_match(self.settings.fail):
+            finding = _raised_by(rule, finding)
+        elif finding.severity == "fail" and first_match(self.settings.warn):
+            finding = replace(finding, severity="warn")
+        if finding.severity != "note" and self.baseline and self.baseline.matching(finding):
             return replace(finding, severity="accepted", accepted_by="baseline", reason="in the baseline")
-        if any(rule.matches(finding, root) for rule in self.settings.warn):
-            return replace(finding, severity="warn")
         return finding
 
     def conclude(self, finding: Finding, *, failed_anyway: bool = False) -> Finding:
         """The final severity, once it is known whether the test itself has failed."""
         settings = self.settings
-        if finding.severity == "accepted":
+        if finding.severity in ("accepted", "note"):
             return finding
         if settings.update_baseline:
             return replace(finding, severity="accepted", accepted_by="update", reason="added to the baseline")
@@ -45,3 +49,10 @@ class Policy:
 
     def fails(self, finding: Finding) -> bool:
         return finding.severity == "fail" and not self.settings.report_only
+
+
+def _raised_by(rule: Rule, finding: Finding) -> Finding:
+    if finding.severity == "fail":
+        return finding
+    details = {label: text for label, text in finding.details if label not in (ONLY_WARNS, ONLY_A_NOTE)}
+    return replace(finding, severity="fail", details=(*details.items(), ("fails by", f"torchguard_fail = {rule}")))

@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     update_baseline: bool = False
     allow: tuple[Rule, ...] = ()
     warn: tuple[Rule, ...] = ()
+    fail: tuple[Rule, ...] = ()
     grace: float = 2
     exit_timeout: float = 60
     bisect_budget: float = 300

@@ -14,11 +14,13 @@ _SERIES = {kind.name: kind.timeline_title for kind in KINDS.values() if kind.tim
 
 
 def render_html(run: Run, settings: Settings) -> str:
+    shown = [*run.findings, *run.notes]
+    indexes = {finding.identity: index for index, finding in enumerate(shown)}
     workers: dict[str, dict[str, Any]] = {}
     for sample in run.samples:
         worker = workers.setdefault(sample.worker, {"tests": [], "levels": {}, "steps": {}})
-        if sample.findings:
-            worker["steps"][len(worker["tests"])] = sample.findings
+        if own := [indexes[identity] for identity in sample.findings if identity in indexes]:
+            worker["steps"][len(worker["tests"])] = own
         for kind in _SERIES:
             worker["levels"].setdefault(kind, []).append(sample.levels.get(kind, 0))
         worker["tests"].append(sample.test)
@@ -35,7 +37,7 @@ def render_html(run: Run, settings: Settings) -> str:
                 "headline": headline(finding),
                 "message": message(finding, settings),
             }
-            for finding in run.findings
+            for finding in shown
         ],
     }
     # With no "<" in it, nothing from a test can end the script element. The page sets only textContent.

@@ -28,6 +28,7 @@ def render_json(run: Run, settings: Settings) -> str:
         "guarded": run.guarded,
         "exit": run.exit,
         "findings": [to_plain(finding) for finding in run.findings],
+        "notes": [to_plain(note) for note in run.notes],
         "stale": run.stale,
         "switched_off": {check: fault.message for check, fault in run.faults.items()},
         "versions": _versions(),

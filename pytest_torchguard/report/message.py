@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def headline(finding: Finding) -> str:
-    tag = {"fail": "", "warn": " warning", "accepted": " accepted"}[finding.severity]
+    tag = {"fail": "", "warn": " warning", "note": " note", "accepted": " accepted"}[finding.severity]
     return printable(f"torchguard[{finding.kind}]{tag}: {finding.summary}")
 
 
@@ -71,6 +71,8 @@ def message(finding: Finding, settings: Settings) -> str:
         lines.append("")
     lines += _row("fix", finding.fix, wrap=True)
     lines += _row("or accept", _acceptance(finding))
+    if finding.severity == "note":
+        lines += _row("or enforce", f"torchguard_fail = {narrowest_rule(finding)}")
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """The closing summary, which stays short however many findings there are."""
 
 import collections
+import textwrap
 from collections.abc import Iterator
 
 from pytest_torchguard.model import Fault, Finding, Run, counted
@@ -9,6 +10,7 @@ from pytest_torchguard.report.message import message, printable
 
 _GROUPS_SHOWN = 10
 _MESSAGES_SHOWN = 3
+_NOTE_WIDTH = 90
 
 
 def by_origin(findings: list[Finding]) -> list[list[Finding]]:
@@ -31,16 +33,36 @@ def totals(run: Run, settings: Settings) -> str:
             parts.append(_tally(findings, noun))
     if not run.findings:
         parts.append("no leaks")
+    if run.notes:
+        parts.append(_tally(run.notes, "note"))
     return ", ".join(parts) + ("; report only" if settings.report_only else "")
+
+
+def _owners(group: list[Finding]) -> str:
+    owners = list(dict.fromkeys(finding.owner.name for finding in group))
+    return owners[0] + (f" and {len(owners) - 1} more" if len(owners) > 1 else "")
 
 
 def _group_line(group: list[Finding]) -> str:
     first = group[0]
-    owners = list(dict.fromkeys(finding.owner.name for finding in group))
-    who = owners[0] + (f" and {len(owners) - 1} more" if len(owners) > 1 else "")
     origin = first.filled_at or first.origin
     where = str(origin) if origin else first.subject.replace("_", " ")
-    return printable(f"{len(group):>5} {first.severity} {first.kind} at {where}: {who}")
+    return printable(f"{len(group):>5} {first.severity} {first.kind} at {where}: {_owners(group)}")
+
+
+def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
+    """At most ten lines, one for each group of notes that are alike."""
+    groups: dict[object, list[Finding]] = collections.defaultdict(list)
+    for note in notes:
+        groups[note.kind, note.subject, note.origin].append(note)
+    largest_first = sorted(groups.values(), key=lambda group: (-sum(note.size for note in group), -len(group)))
+    shown = largest_first if settings.verbose else largest_first[: _GROUPS_SHOWN - 1]
+    for group in shown:
+        summary = textwrap.shorten(group[0].summary, _NOTE_WIDTH, placeholder=" ...")
+        yield printable(f"{len(group):>5} note {group[0].kind}: {summary}: {_owners(group)}")
+    if notes and not settings.verbose:
+        more = f"and {counted(len(groups) - len(shown), 'more group')}; " if len(shown) < len(groups) else ""
+        yield f"      {more}notes fail nothing, and -v shows each with its fix"
 
 
 def stale_lines(stale: list[str]) -> Iterator[str]:
@@ -65,11 +87,12 @@ def summary(run: Run, settings: Settings) -> Iterator[str]:
     # pytest has already shown the message of each failure, under its test's name. Show the others here.
     untold = [group[0] for group in groups if settings.report_only or group[0].severity == "warn"]
     untold = [finding for finding in untold if not finding.failed_anyway]
-    for finding in untold if settings.verbose else untold[:_MESSAGES_SHOWN]:
+    for finding in [*untold, *run.notes] if settings.verbose else untold[:_MESSAGES_SHOWN]:
         yield from (printable(finding.owner.name), message(finding, settings), "")
     yield f"torchguard: {totals(run, settings)}"
     shown = groups if settings.verbose else groups[:_GROUPS_SHOWN]
     yield from map(_group_line, shown)
     if len(shown) < len(groups):
         yield f"      and {counted(len(groups) - len(shown), 'more origin')}; -v shows all"
+    yield from _note_lines(run.notes, settings)
     yield from stale_lines(run.stale)

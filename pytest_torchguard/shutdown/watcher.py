@@ -58,7 +58,10 @@ def _judge(supervisor: Supervisor, mailbox: Mailbox, outcome: Outcome) -> int:
         return outcome.status
     run, coverage = mailbox.last("run") or (None, None)
     if run is None:  # pytest died in mid-run
-        write_reports(Run(findings=mailbox.read("findings")), info.settings)
+        so_far = Run()
+        for finding in mailbox.read("findings"):
+            so_far.add(finding)
+        write_reports(so_far, info.settings)
     if run is None or outcome.manifest is None or outcome.interrupted:
         return outcome.status
 

@@ -129,6 +129,8 @@ class Description(NamedTuple):
     summary: str = ""
     #: If set, the finding is only a warning, for this reason.
     warn_reason: str = ""
+    #: If set, it is only a note, for this reason. That is for what is unproven, and for every new check.
+    note_reason: str = ""
     #: Further labelled lines of the message.
     details: tuple[tuple[str, str], ...] = ()
     #: If set, these replace the kind's advice and action.

@@ -13,7 +13,9 @@ def shape(value):
 
 
 def test_json_keeps_every_field_of_format_1(suite):
-    assert shape(suite.write(LEAK).guarded().report) == shape(SAMPLE)
+    now, stored = shape(suite.write(LEAK).guarded().report), shape(SAMPLE)
+    assert now.pop("findings")[0].items() >= stored.pop("findings")[0].items()
+    assert now.items() >= stored.items()
 
 
 def test_json_is_written_after_an_interrupt(suite):

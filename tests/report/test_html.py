@@ -38,8 +38,11 @@ def test_each_worker_has_a_timeline_whose_step_leads_to_its_finding(suite):
 
 
 def test_page_does_not_grow_an_element_for_each_of_20000_tests(suite):
-    samples = [Sample("pytest", f"test_{n}", {"fd": n // 100}, [0] if n == 9 else []) for n in range(20_000)]
-    run = Run([Finding("fd", "fail", Owner("test", "test_9"), "1 file", "file")], 20_000, samples=samples)
+    finding = Finding("fd", "fail", Owner("test", "test_9"), "1 file", "file")
+    samples = [
+        Sample("pytest", f"test_{n}", {"fd": n // 100}, [finding.identity] if n == 9 else []) for n in range(20_000)
+    ]
+    run = Run([finding], guarded=20_000, samples=samples)
     (suite.path / "report.html").write_text(render_html(run, Settings(suite.path)))
     page = rendered(suite)
     assert "20000 tests, in the order run" in page
