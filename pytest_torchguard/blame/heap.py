@@ -7,7 +7,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.handles import GRAPH, Reader, Readers, class_attributes, is_handle
+from pytest_torchguard.tracking.handles import Reader, Readers, class_attributes, is_handle
+from pytest_torchguard.tracking.tensors import GRAPH
 
 Expander = Callable[[Any], Iterable[object]]
 

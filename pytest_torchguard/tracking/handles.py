@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from pytest_torchguard.tracking.tensors import tensor_readers
+
 Reader = Callable[[Any], Iterator[Hashable]]
-#: Stands for whatever an autograd graph has saved. No walk can see into one, so it matches any new device memory.
-GRAPH = ("autograd graph",)
 
 
 def is_handle(handle: Hashable, *sorts: str) -> bool:
@@ -59,30 +59,6 @@ def _function(function: FunctionType) -> Iterator[Hashable]:
     yield "code", function.__code__.co_filename, function.__code__.co_name
 
 
-def _storage(storage: Any) -> Iterator[Hashable]:
-    base = sys.modules["torch"]._C.StorageBase
-    yield "storage", base._cdata.__get__(storage)
-    with contextlib.suppress(RuntimeError):
-        yield "address", base.data_ptr(storage)
-    if (device := base.device.__get__(storage)).type == "cuda":
-        yield "device", device.index
-
-
-def _tensor(tensor: Any) -> Iterator[Hashable]:
-    native = sys.modules["torch"]._C
-    base = native._TensorBase
-    found: list[Hashable] = []
-    # Sparse, meta and fake tensors have no storage to ask.
-    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError, NotImplementedError):
-        leaf = base.is_leaf.__get__(tensor)
-        if not leaf:
-            found.append(GRAPH)
-        for part in tensor, base.grad.__get__(tensor) if leaf else None:
-            if part is not None and not base.is_meta.__get__(part):
-                found += _storage(base.untyped_storage(part))
-    yield from found
-
-
 class Readers(dict[int, Reader | None]):
     """The reader for each type, by its id, because a metaclass may define `__hash__`."""
 
@@ -94,22 +70,9 @@ class Readers(dict[int, Reader | None]):
         ]
         if connection := sys.modules.get("multiprocessing.connection"):
             self._bases.append((connection._ConnectionBase, _connection))
-        if (native := getattr(sys.modules.get("torch"), "_C", None)) is not None:
-            self._bases += [(native._TensorBase, _tensor), (native.StorageBase, _storage)]
+        self._bases += tensor_readers()
 
     def learn(self, cls: type) -> Reader | None:
         inherited = (reader for base, reader in self._bases if type.__subclasscheck__(base, cls))
         reader = self[id(cls)] = self._exact.get(id(cls)) or next(inherited, None)
         return reader
-
-
-def addresses_of_tensors(heap: list[object]) -> set[int]:
-    """Where the data of each tensor and storage among these objects begins."""
-    readers = Readers()
-    found: set[int] = set()
-    for item in heap:
-        cls = type(item)
-        reader = readers[id(cls)] if id(cls) in readers else readers.learn(cls)
-        if reader is _tensor or reader is _storage:
-            found.update(h[1] for h in reader(item) if isinstance(h, tuple) and h[0] == "address")
-    return found

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.handles import GRAPH, addresses_of_tensors
+from pytest_torchguard.tracking.tensors import GRAPH, addresses_of_tensors
 from pytest_torchguard.tracking.tracked import Creation, Description, Event, Rank, Tracked
 
 _MIB = 1 << 20
