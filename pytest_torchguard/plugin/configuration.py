@@ -9,6 +9,7 @@ import pytest
 from pytest_torchguard.plugin.options import ini_value
 from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules
 from pytest_torchguard.policy.settings import Settings, parse_seconds, parse_switch
+from pytest_torchguard.system.ranks import WorldRank, this_rank
 
 
 def read_settings(config: pytest.Config, options: argparse.Namespace) -> Settings:
@@ -38,7 +39,8 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         baseline = _path(str(value).strip("'\""), start, place("torchguard_baseline"), updating)
     if updating and baseline is None:
         raise BadInput("--torchguard-update-baseline needs --torchguard-baseline=PATH or torchguard_baseline.")
-    json, html = flag_path("json"), flag_path("html")
+    rank = this_rank()
+    json, html = _of_rank(flag_path("json"), rank), _of_rank(flag_path("html"), rank)
     paths = [path.resolve() for path in (json, html, baseline) if path]
     if len(set(paths)) < len(paths):
         raise BadInput("--torchguard-json, --torchguard-html and the baseline each need a file of their own.")
@@ -60,7 +62,14 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         grace=seconds("grace"),
         exit_timeout=seconds("exit_timeout"),
         bisect_budget=seconds("bisect_budget"),
+        rank=rank,
     )
+
+
+def _of_rank(path: Path | None, rank: WorldRank | None) -> Path | None:
+    if path is None or rank is None or path.parent == Path("/dev"):  # all ranks can write to /dev/stdout
+        return path
+    return path.with_name(f"{path.stem}.rank{rank.number}{path.suffix}")
 
 
 def _path(text: str, start: Path, place: str, written: bool) -> Path:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.policy.rules import BadInput, Rule
+from pytest_torchguard.system.ranks import WorldRank
 
 
 class Settings(NamedTuple):
@@ -26,6 +27,8 @@ class Settings(NamedTuple):
     grace: float = 2
     exit_timeout: float = 60
     bisect_budget: float = 300
+    #: Set if pytest itself is one of several ranks.
+    rank: WorldRank | None = None
 
     @property
     def off(self) -> frozenset[str]:

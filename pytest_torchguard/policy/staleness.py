@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_torchguard.model import Finding, Owner
 from pytest_torchguard.policy.baseline import ANYONE, NO_FILE, Baseline, Entry, entry_for, owner_key
 from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.shared_baseline import stale_in_every_rank, updating
 
 
 @dataclass
@@ -80,11 +81,13 @@ class RunCoverage:
             and entry not in used
             and (entry.owner in ran or self.has_vanished(entry, settings.root))
         ]
+        if settings.rank and settings.baseline:
+            stale = stale_in_every_rank(stale, checked, settings.baseline, settings.rank)
         if not (settings.update_baseline and settings.baseline):
             return sorted(map(str, stale))
         new = [finding for finding in findings if finding.accepted_by == "update"]
-        # An entry for anyone makes those for single owners needless.
-        baseline.update((entry_for(finding) for finding in new if finding.filled_at), stale)
-        baseline.update([entry_for(finding) for finding in new if not baseline.matching(finding)], ())
-        baseline.write(settings.baseline)
+        with updating(settings.baseline) as latest:
+            # An entry for anyone makes those for single owners needless.
+            latest.update((entry_for(finding) for finding in new if finding.filled_at), stale)
+            latest.update([entry_for(finding) for finding in new if not latest.matching(finding)], ())
         return []
