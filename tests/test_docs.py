@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,20 @@ def test_kinds_page_lists_every_kind_and_check():
 def test_formats_page_lists_every_json_field(suite):
     report = suite.write(LEAK).guarded().report
     assert first_column("formats.md") == {*report, *report["findings"][0]}
+
+
+def test_contributing_pages_kind_works_as_written(suite):
+    # `python -m pytest` imports the copy, because it is in the current folder.
+    kinds = shutil.copytree(ROOT / "pytest_torchguard", suite.path / "pytest_torchguard") / "kinds"
+    example = re.search(r"## Adding a kind.*?```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    (kinds / "folder.py").write_text(example[1])
+    (kinds / "__init__.py").write_text((kinds / "__init__.py").read_text().replace('"exit",', '"folder", "exit",'))
+    suite.write("""
+        import os, tempfile
+        def test_leaks(tmp_path): tempfile.mkdtemp(dir=tmp_path)
+        def test_clean(tmp_path): os.rmdir(tempfile.mkdtemp(dir=tmp_path))
+    """)
+    assert suite.guarded("test_it.py").verdicts == [("test_leaks", "fail", "folder")]
 
 
 @pytest.mark.parametrize(
