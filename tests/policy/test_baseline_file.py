@@ -70,7 +70,7 @@ FIELD = st.text(st.characters(codec="utf-8"), min_size=1)
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.sets(st.builds(Entry, FIELD, st.sampled_from(KINDS), FIELD, FIELD), max_size=5))
+@given(st.sets(st.builds(Entry, FIELD, st.sampled_from(list(KINDS)), FIELD, FIELD), max_size=5))
 def test_any_names_survive_a_round_trip(tmp_path_factory, entries):
     path, baseline = tmp_path_factory.getbasetemp() / "round-trip.txt", Baseline()
     baseline.update(entries, [])

@@ -52,7 +52,7 @@ def test_errors_say_what_to_write(text, hint):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.text() | st.builds("{}{}{}".format, st.sampled_from(KINDS), st.sampled_from(":@"), st.text()))
+@given(st.text() | st.builds("{}{}{}".format, st.sampled_from(list(KINDS)), st.sampled_from(":@"), st.text()))
 def test_any_text_is_refused_clearly_or_reads_back_the_same(text):
     try:
         rules = parse_rules([text], "here")

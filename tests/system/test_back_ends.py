@@ -18,21 +18,19 @@ def test_start_time_lies_between_the_clock_before_and_after(back_end):
             assert earliest <= system.process(child.pid).started <= system.now()[1]
 
 
-QUIET = """
+COUNT = """
 import os
 from pytest_torchguard.system.linux import Linux
 
 system = Linux()
-system.count_descriptors()
-assert system.is_quiet() == bool(os.stat("/proc/self/fd").st_size)
 {change}
-assert not system.is_quiet()
+assert system.count_descriptors() == len(os.listdir("/proc/self/fd")) - 1
 """
 
 
-@pytest.mark.parametrize("change", ["os.dup(1)", "os.close(1)", "os.fork() or os._exit(0)", "os.closerange(3, 99)"])
-def test_what_ends_the_quiet(suite, change):
-    assert suite.command(sys.executable, "-c", QUIET.format(change=change)).status == 0
+@pytest.mark.parametrize("change", ["os.dup(1)", "os.close(1)", "os.closerange(3, 99)"])
+def test_descriptor_count_is_right_even_after_ours_were_closed(suite, change):
+    assert suite.command(sys.executable, "-c", COUNT.format(change=change)).status == 0
 
 
 def test_psutil_start_time_may_be_rounded_down_by_over_a_second(monkeypatch):
