@@ -31,6 +31,16 @@ class Resource(NamedTuple):
     name: str
 
 
+class CacheSlot(NamedTuple):
+    """A place that is filled once, by whichever test comes first."""
+
+    frame: Frame
+    #: As an expression, such as `POOLS['train']`.
+    name: str
+    #: False if the name will be another in the next run, as when the key is a temporary path.
+    repeatable: bool = True
+
+
 @dataclass(frozen=True)
 class Finding:
     """One leaked object, or one event, with its owner."""
@@ -64,6 +74,10 @@ class Finding:
     failed_anyway: bool = False
     #: How many bytes it keeps, if that is known.
     size: int = 0
+    #: The slot that each of its leaks fills, and None for those in no cache. Empty if that was not looked for.
+    cache_slots: tuple[CacheSlot | None, ...] = ()
+    #: The owner that created it, if it has since passed to a wider fixture.
+    first_owner: Owner | None = None
 
     @property
     def identity(self) -> tuple[object, ...]:

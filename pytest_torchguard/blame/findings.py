@@ -3,15 +3,15 @@
 import collections
 import itertools
 from dataclasses import replace
-from types import CodeType
 from typing import NamedTuple
 
+from pytest_torchguard.blame.caches import cache_slot
 from pytest_torchguard.blame.groups import Group, Leak
 from pytest_torchguard.blame.holders import Holder, find_holder
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, Finding, Frame, Severity, counted, in_bytes
-from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
+from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, CacheSlot, Finding, Severity, counted, in_bytes
+from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
 
@@ -29,9 +29,13 @@ class Reported(NamedTuple):
 def split_off_accepted(
     groups: list[Group], scope: OwnerScope, options: CheckOptions, context: TrackerContext
 ) -> tuple[list[Leak], list[Group]]:
-    """The leaks that the user accepts, which need no wait and no collection, and the other groups."""
+    """The leaks that a rule accepts, which need no wait and no collection, and the other groups.
+
+    What the baseline accepts must still have its chance to go away, or its entry would never become stale.
+    """
     leaks = (leak for group in groups if (leak := group.describe(context)))
-    accepted = {leak.group: leak for leak in leaks if options.decide(_word([leak], scope, context.sources)).accepted_by}
+    decided = ((leak, options.decide(_word([leak], scope, context.sources))) for leak in leaks)
+    accepted = {leak.group: leak for leak, finding in decided if finding.accepted_by == "rule"}
     return list(accepted.values()), [group for group in groups if group not in accepted]
 
 
@@ -43,11 +47,12 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
         alike[alone.identity, alone.accepted_by, leak.leads[0].state, leak.ended_by].append(leak)
     reported = []
     for same in alike.values():
-        finding = options.decide(_word(same, scope, context.sources))
+        worded = _word(same, scope, context.sources)
+        finding = options.decide(worded)
         if not finding.accepted_by and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
             with context.faults.contained(_HOLDER_SEARCH):
-                if holder := find_holder(same[0].group, context.sources):
-                    finding = _with_holder(finding, holder, same[0], scope, context.sources)
+                # Ask again, because the baseline may accept the cache that holds it.
+                finding = options.decide(_with_holder(worded, same, scope, context.sources))
         reported.append(Reported(finding, [part for leak in same for part in leak.group.parts]))
     return reported
 
@@ -83,6 +88,7 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
         fix=fix,
         action=lead.action or kind.action,
         size=sum(each.size for each in leads),
+        first_owner=first.group.lead.creation.first_owner if first.group.parts else None,
     )
 
 
@@ -110,22 +116,26 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _LABEL_WIDTH else f"{label[:half]}...{label[-half:]}"
 
 
-def _with_holder(finding: Finding, holder: Holder, leak: Leak, scope: OwnerScope, sources: SourceFiles) -> Finding:
-    # If a global keeps it, and code other than the test's put it there, any test could have been the first to do so.
-    filled_at = None
-    if holder.global_of and finding.origin and not _is_inside(finding.origin, scope.code, sources):
-        filled_at = finding.origin
-    elif holder.global_of is CodeOrigin.LIBRARY:
-        filled_at = sources.innermost(leak.stack, CodeOrigin.LIBRARY)
-    fix = finding.fix
-    if holder.cache:
-        fix = f"Call {holder.cache}.cache_clear(), or use a fixture and no cache. {fix}"
-    return replace(finding, holder=holder.path, filled_at=filled_at, fix=fix)
+def _with_holder(finding: Finding, leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
+    holder = find_holder(leaks[0].group, sources)
+    slots = _cache_slots(leaks, holder, scope, sources)
+    finding = replace(finding, cache_slots=slots, filled_at=slots[0] and slots[0].frame)
+    if holder and holder.cache:
+        fix = f"Call {holder.cache}.cache_clear(), or use a fixture and no cache. {finding.fix}"
+        finding = replace(finding, fix=fix)
+    return replace(finding, holder=holder.path) if holder else finding
 
 
-def _is_inside(frame: Frame, code: CodeType | None, sources: SourceFiles) -> bool:
-    """Whether the frame's line is in this function, or in one nested in it. True if the function is unknown."""
-    if code is None:
-        return True
-    last = max(line or 0 for _, _, line in code.co_lines())
-    return sources.short(code.co_filename) == frame.file and code.co_firstlineno <= frame.line <= last
+def _cache_slots(
+    leaks: list[Leak], first_holder: Holder | None, scope: OwnerScope, sources: SourceFiles
+) -> tuple[CacheSlot | None, ...]:
+    """One line may fill several slots, as with `shard("train")` and `shard("test")`."""
+    slots: list[CacheSlot | None] = []
+    uncached = set()  # one search is enough for all leaks with such a stack
+    for leak in (leak for leak in leaks if leak.stack not in uncached):
+        holder = find_holder(leak.group, sources) if slots else first_holder
+        slots.append(slot := cache_slot(leak, holder.steps if holder else (), scope.code, sources))
+        if not (slot and slot.repeatable):
+            uncached.add(leak.stack)
+            slots += [None] if slot else []
+    return tuple(slots)

@@ -17,10 +17,24 @@ from pytest_torchguard.tracking.handles import attributes, class_attributes, is_
 from pytest_torchguard.tracking.tracked import Rank
 
 _SECONDS = 1.0
-_CACHE = type(functools.cache(len))
+LRU_CACHE = type(functools.cache(len))
 _SAFE_GETTERS = ("__traceback__", "__cause__", "__context__", "args", "tb_next", "__self__")
 # Handles that are reason enough to spare a test, but too vague to print as a fact.
 _VAGUE = ("number", "name", "device", "autograd graph")
+
+
+class Step(NamedTuple):
+    """One reference on a path."""
+
+    text: str
+    source: Any
+    target: object
+
+    @property
+    def name(self) -> str:
+        """The variable or attribute that it follows, or "" if it follows something else."""
+        name = self.text.rpartition(".")[2]
+        return name if name.isidentifier() else ""
 
 
 class Holder(NamedTuple):
@@ -29,6 +43,8 @@ class Holder(NamedTuple):
     global_of: CodeOrigin | None
     #: The function on the path whose `lru_cache` keeps the leak, if there is one.
     cache: str | None = None
+    #: The path from the global's own name on. It keeps the leak alive, so don't store it.
+    steps: tuple[Step, ...] = ()
 
 
 _Modules = dict[str, CodeOrigin]
@@ -49,7 +65,8 @@ def find_holder(group: Group, sources: SourceFiles) -> Holder | None:
                 chain.append(parent)
             root = labels[id(chain[-1])]
             path, cache = reference_path(root.path, chain[::-1])
-            return Holder(path, root.global_of, cache)
+            start = Step(root.path.rpartition(".")[2], None, chain[-1])
+            return Holder(path, root.global_of, cache, (start, *_follow(chain[::-1])) if root.global_of else ())
         if unmocked.monotonic() > deadline:
             break
     return None
@@ -105,18 +122,26 @@ def _thread_locals(sources: SourceFiles) -> Iterator[_Root]:
 
 def reference_path(root: str, chain: list[object]) -> tuple[str, str | None]:
     """The expression that leads along the chain, and the part of it that names an `lru_cache`, if there is one."""
-    text, cache, index = root, None, 0
+    text, cache = root, None
+    for step in _follow(chain):
+        if type(step.source) is LRU_CACHE and not step.name:
+            cache = cache or text
+        text += step.text
+    return text, cache
+
+
+def _follow(chain: list[object]) -> Iterator[Step]:
+    index = 0
     while index < len(chain) - 1:
         # The walk may have passed through a dict, tuple or cell that the user never names.
         ahead = {id(item): distance for distance, item in enumerate(chain[index + 1 : index + 4], 1)}
         steps = ((ahead[id(value)], step) for step, value in _steps(chain[index]) if id(value) in ahead)
         distance, step = max(steps, key=lambda found: found[0], default=(1, ""))
-        if type(chain[index]) is _CACHE and not step:
-            cache = cache or text
+        if type(chain[index]) is LRU_CACHE and not step:
             step, distance = "(...)", 2 if type(chain[index + 1]) is dict and len(ahead) > 1 else 1
-        text += step or f".<{type.__dict__['__name__'].__get__(type(chain[index + 1]))}>"
+        step = step or f".<{type.__dict__['__name__'].__get__(type(chain[index + 1]))}>"
+        yield Step(step, chain[index], chain[index + distance])
         index += distance
-    return text, cache
 
 
 def _literal(key: object) -> str:

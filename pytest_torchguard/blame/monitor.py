@@ -25,11 +25,12 @@ from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Finding, Owner
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
+from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
 from pytest_torchguard.tracking.explanations import explain
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Tracked
+from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Rank, Tracked
 
 _MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
@@ -47,6 +48,7 @@ class Monitor:
         #: What finished owners left behind, to explain later failures with.
         self._past: collections.deque[Tracked] = collections.deque(maxlen=_MOST_REMEMBERED)
         self._seen_early: dict[OwnerScope, list[Reported]] = {}
+        self._spared: set[tuple[Owner, str, tuple[RawFrame, ...]]] = set()
         self._polling = False
 
         with faults.contained(IMPORT_TRACKING):
@@ -141,6 +143,7 @@ class Monitor:
         moved = {part: fixture for fixture, groups in held.items() for group in groups for part in group.parts}
         scope.tracked = [item for item in scope.tracked if item not in moved]
         for part, fixture in moved.items():
+            part.creation.first_owner = part.creation.first_owner or scope.owner
             self._assign(part, fixture)
 
     def mark_reported(self, scope: OwnerScope, reported: list[Reported]) -> list[Finding]:
@@ -243,12 +246,19 @@ class Monitor:
             self.poll()
 
     def _assign(self, item: Tracked, scope: OwnerScope) -> None:
+        if owner := item.creation.first_owner:
+            self._spare(item, owner)
         if scope.open:
             item.creation.scope = scope
             scope.tracked.append(item)
             if len(scope.tracked) > scope.prune_at:  # a server fixture sees connections come and go
                 scope.tracked = self._worth_keeping(scope.tracked)
                 scope.prune_at = 2 * len(scope.tracked) + _PRUNE_EVERY
+
+    def _spare(self, item: Tracked, owner: Owner) -> None:
+        composite, stack = item.creation.composite, item.creation.stack
+        kind = composite.type.kind if composite and item.rank is Rank.PROCESS else item.kind
+        self._spared.add((owner, kind, stack))
 
     def _worth_keeping(self, tracked: list[Tracked]) -> list[Tracked]:
         return [item for item in tracked if not item.holdable or self.context.is_alive(item)]
@@ -259,6 +269,14 @@ class Monitor:
         """All that is remembered of every owner, roughly the oldest first."""
         scopes = dict.fromkeys([*self._fixtures, *self._running])
         return [*self._past, *(item for scope in scopes for item in scope.tracked)]
+
+    def spared(self) -> list[Finding]:
+        """What owners created and were not blamed for, because it is a singleton or a wider fixture's. Not worded."""
+        sources = self.context.sources
+        return [
+            Finding(kind, "note", owner, "", "", sources.origin(stack), sources.frames(stack))
+            for owner, kind, stack in list(self._spared)
+        ]
 
     def tracked_by(self, owner: Owner) -> list[Tracked]:
         """What a running owner has created, in its scope and in the inner ones."""

@@ -93,6 +93,8 @@ class Activation:
             return SessionPayload(faults=dict(self._faults))
         payload = self.guard.session_payload()
         payload.suite = self._collected.suite() if self._collected else None
+        if baseline := self._policy.baseline:
+            payload.outdated = baseline.outdated_by(self.guard.monitor.spared())
         return payload
 
     @pytest.hookimpl(wrapper=True, trylast=True)

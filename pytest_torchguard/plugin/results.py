@@ -13,7 +13,7 @@ from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Fault, Finding, Owner, Run, Sample
 from pytest_torchguard.plugin.options import flags_given
 from pytest_torchguard.plugin.watching import WatcherLink
-from pytest_torchguard.policy.baseline import owner_key
+from pytest_torchguard.policy.entries import Entry, owner_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.staleness import RunCoverage, Suite
 from pytest_torchguard.report.files import write_reports
@@ -45,6 +45,7 @@ class SessionPayload:
     faults: dict[str, Fault] = field(default_factory=dict)
     fixtures_checked: set[str] = field(default_factory=set)
     suite: Suite | None = None
+    outdated: set[Entry] = field(default_factory=set)
 
 
 def encode(payload: Payload | SessionPayload) -> str:
@@ -112,6 +113,8 @@ class Results:
         for finding in [finding for finding in findings if finding.identity not in self._identities]:
             self._identities.add(finding.identity)
             self._run.add(finding)
+            if finding.severity == "note" and self._coverage and self._policy.baseline:
+                self._coverage.outdated |= self._policy.baseline.outdated_by([finding])
             self._watcher.send_finding(finding)
 
     def _add_session(self, payload: SessionPayload) -> None:
@@ -119,6 +122,7 @@ class Results:
         self._add_findings(payload.findings)
         if self._coverage:
             self._coverage.fixtures_checked |= payload.fixtures_checked
+            self._coverage.outdated |= payload.outdated
             self._coverage.suite = payload.suite or self._coverage.suite
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -1,60 +1,25 @@
 """The baseline file: the findings that a suite has decided to live with."""
 
 import codecs
+import collections
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
-from typing import NamedTuple
-from urllib.parse import quote, unquote
+from pathlib import Path
+from urllib.parse import unquote
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding, Frame, Owner
+from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.policy.entries import ANYONE, KEPT_BY, THROUGH, Entry, owner_key
 from pytest_torchguard.policy.rules import BadInput, did_you_mean
 from pytest_torchguard.system.files import write_atomically
 
-FORMAT = 1
-ANYONE = "*"
-NO_FILE = "-"
+FORMAT = 2
 _HEADER = re.compile(r"torchguard\s+baseline,?\s+format\s+(\d+)", re.IGNORECASE)
 _COLUMNS = "# owner | kind | file | function"
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
-_NEEDS_ESCAPE = re.compile(r"[%|#\x00-\x1f]|^(\s|[<=>](?=[<=>]))|\s$")
 _COMMENT = re.compile(r"\s+#")
-
-
-class Entry(NamedTuple):
-    owner: str
-    kind: str
-    file: str
-    function: str
-
-    def __str__(self) -> str:
-        return " | ".join(_NEEDS_ESCAPE.sub(lambda found: quote(found[0], safe=""), part) for part in self)
-
-
-def owner_key(owner: Owner) -> str:
-    """An owner's name without its parameter ids, and without the group that xdist may append."""
-    file, separator, name = owner.name.partition("::")
-    return file + separator + name.partition("[")[0].partition("@")[0]
-
-
-def _entry(owner: str, finding: Finding, frame: Frame | None) -> Entry:
-    if frame is None or finding.kind == "exit":
-        return Entry(owner, finding.kind, NO_FILE, finding.subject)
-    file = frame.file
-    if PurePath(file).is_absolute():  # outside the project: only the end is the same on another machine
-        file = f".../{PurePath(file).name}"
-    # Python 3.12 gives a comprehension no frame, so name the function around it on every version.
-    outward = finding.stack[finding.stack.index(frame) :] if frame in finding.stack else (frame,)
-    function = next((f.function for f in outward if not f.function.endswith("comp>")), frame.function)
-    return Entry(owner, finding.kind, file, function)
-
-
-def entry_for(finding: Finding) -> Entry:
-    if finding.filled_at:
-        return _entry(ANYONE, finding, finding.filled_at)
-    return _entry(owner_key(finding.owner), finding, finding.origin)
 
 
 @dataclass
@@ -64,15 +29,36 @@ class Baseline:
     opening: tuple[str, ...] = (_COLUMNS,)
     closing: tuple[str, ...] = ()
     newline: str = "\n"
+    format: int = FORMAT
+
+    def accepts(self, finding: Finding) -> bool:
+        entries = self.matching(finding)
+        if finding.first_owner and self.format == 1:  # the release that wrote it may have blamed the test
+            entries += self._matching(finding, finding.first_owner)
+        if any(not entry.is_for_cache for entry in entries):
+            return True
+        slots = finding.cache_slots
+        return bool(slots) and all(any(entry.has_slot(slot) for entry in entries) for slot in slots)
 
     def matching(self, finding: Finding) -> list[Entry]:
-        if not self.entries:
-            return []
-        candidates = [_entry(owner, finding, finding.origin) for owner in (owner_key(finding.owner), ANYONE)]
-        # A library's cache is filled at the same place, whichever test's line called it.
-        inner = finding.stack[: finding.stack.index(finding.origin)] if finding.origin in finding.stack else ()
-        candidates += [_entry(ANYONE, finding, frame) for frame in inner]
-        return [entry for entry in candidates if entry in self.entries]
+        """The entries that the finding shows to be still needed."""
+        return self._matching(finding, finding.owner)
+
+    def outdated_by(self, unblamed: Iterable[Finding]) -> set[Entry]:
+        """The entries for what failed in the release that wrote format 1, and is still there, but no longer fails."""
+        return {entry for finding in unblamed for entry in self.matching(finding)} if self.format == 1 else set()
+
+    def _matching(self, finding: Finding, owner: Owner) -> list[Entry]:
+        names = ANYONE, _last_name(owner_key(owner))
+        entries = [entry for name in names for entry in self._index.get((finding.kind, name), ())]
+        return [entry for entry in entries if entry.has_owner(owner) and _covers(entry, finding)]
+
+    @functools.cached_property
+    def _index(self) -> dict[tuple[str, str], list[Entry]]:
+        index = collections.defaultdict(list)
+        for entry in self.entries:
+            index[entry.kind, _last_name(entry.owner)].append(entry)
+        return index
 
     def update(self, add: Iterable[Entry], remove: Iterable[Entry]) -> None:
         """The comments of a removed entry move to the next one."""
@@ -86,12 +72,26 @@ class Baseline:
                 kept[entry], orphaned = ((*orphaned, *above), after), ()
         self.entries = {**dict.fromkeys(add, ((), "")), **kept}
         self.closing = (*orphaned, *self.closing)
+        vars(self).pop("_index", None)
+        if any(entry.detail for entry in self.entries):
+            self.format = FORMAT
 
     def write(self, path: Path) -> None:
-        lines = [*self.opening, f"torchguard baseline, format {FORMAT}"]
+        lines = [*self.opening, f"torchguard baseline, format {self.format}"]
         for entry, (above, after) in sorted(self.entries.items()):
             lines += [*above, f"{entry}  {after}".rstrip()]
         write_atomically(path, self.newline.join([*lines, *self.closing, ""]))
+
+
+def _last_name(owner: str) -> str:
+    """Without the folder, which differs between an installed package and its source."""
+    return owner.rpartition("/")[2]
+
+
+def _covers(entry: Entry, finding: Finding) -> bool:
+    if entry.is_for_cache and finding.cache_slots:
+        return any(map(entry.has_slot, finding.cache_slots))
+    return entry.has_place_of(finding)
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -126,22 +126,29 @@ def parse_baseline(text: str, name: str) -> Baseline:
             raise BadInput(f"{name}:{number}: the baseline has a merge conflict. Keep the lines of both sides.")
         parts = [part.strip() for part in line.split("|")]
         if len(parts) == 1 and (header := _HEADER.fullmatch(line)):
-            if int(header[1]) != FORMAT:
+            if not 1 <= int(header[1]) <= FORMAT:
                 raise BadInput(f"{name}:{number}: format {header[1]} needs a newer pytest-torchguard.")
             if not versioned:  # a later one is where two files were joined
                 baseline.opening, comments, versioned = (*comments, *filter(None, [after])), [], True
+            baseline.format = min(baseline.format, int(header[1]))
             continue
         if not versioned:
             raise BadInput(f"{name}:{number}: a baseline begins with 'torchguard baseline, format {FORMAT}'.")
-        if len(parts) != 4 or not all(parts):
-            raise BadInput(f"{name}:{number}: expected 'owner | kind | file | function', not {line!r}.")
-        kind = parts[1] = parts[1].lower()
-        if kind not in KINDS:
-            raise BadInput(f"{name}:{number}: {kind!r} is not a kind. {did_you_mean(kind, KINDS)}")
-        entry = Entry(*(map(unquote, parts) if "%" in line else parts))
+        entry = _parse_entry(parts, line, f"{name}:{number}")
         if entry in entries:
             above, earlier = entries[entry]
             comments, after = [*above, *comments], " ".join(dict.fromkeys(filter(None, [earlier, after])))
         entries[entry], comments = (tuple(comments), after), []
     baseline.closing = tuple(comments)
     return baseline
+
+
+def _parse_entry(parts: list[str], line: str, place: str) -> Entry:
+    if len(parts) not in (4, 5) or not all(parts):
+        raise BadInput(f"{place}: expected 'owner | kind | file | function', not {line!r}.")
+    entry = Entry(*map(unquote, parts))._replace(kind=parts[1].lower())
+    if entry.kind not in KINDS:
+        raise BadInput(f"{place}: {entry.kind!r} is not a kind. {did_you_mean(entry.kind, KINDS)}")
+    if entry.detail and not entry.detail.startswith((KEPT_BY, THROUGH)):
+        raise BadInput(f"{place}: a fifth column begins with 'kept by' or 'through', and a comment with '#'.")
+    return entry

@@ -31,7 +31,7 @@ class Policy:
             finding = _raised_by(rule, finding)
         elif finding.severity == "fail" and first_match(self.settings.warn):
             finding = replace(finding, severity="warn")
-        if finding.severity != "note" and self.baseline and self.baseline.matching(finding):
+        if finding.severity != "note" and self.baseline and self.baseline.accepts(finding):
             return replace(finding, severity="accepted", accepted_by="baseline", reason="in the baseline")
         return finding
 

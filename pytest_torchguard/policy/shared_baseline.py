@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pytest_torchguard.policy.baseline import Baseline, Entry, read_baseline
+from pytest_torchguard.policy.baseline import Baseline, read_baseline
+from pytest_torchguard.policy.entries import Entry
 from pytest_torchguard.system.files import write_atomically
 from pytest_torchguard.system.ranks import WorldRank, launcher_id
 

@@ -2,12 +2,14 @@
 
 import collections
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_torchguard.model import Finding, Owner
-from pytest_torchguard.policy.baseline import ANYONE, NO_FILE, Baseline, Entry, entry_for, owner_key
+from pytest_torchguard.policy.baseline import FORMAT, Baseline
+from pytest_torchguard.policy.entries import ANYONE, Entry, cache_entries, owner_entry, owner_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.shared_baseline import stale_in_every_rank, updating
 
@@ -32,6 +34,8 @@ class RunCoverage:
     #: For each test function, the node ids that were guarded and passed on their own account.
     passed: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
     fixtures_checked: set[str] = field(default_factory=set)
+    #: See `Baseline.outdated_by`. These are not stale, or an upgrade would fail a strict run. An update drops them.
+    outdated: set[Entry] = field(default_factory=set)
 
     def add_passed(self, nodeid: str) -> None:
         self.passed[owner_key(Owner("test", nodeid))].add(nodeid)
@@ -49,13 +53,12 @@ class RunCoverage:
 
     def has_vanished(self, entry: Entry, root: Path) -> bool:
         if entry.owner == ANYONE:
-            ours = not entry.file.startswith((NO_FILE, "site-packages/", ".../", "<"))
-            return ours and not (root / entry.file).exists()
+            return entry.in_project and not (root / entry.file).exists() and not _is_installed(entry.file)
         file, *names = entry.owner.split("::")
         if not names or file.startswith(("site-packages/", ".../")):
             return False
         if not (root / file).exists():
-            return True
+            return not _is_installed(file)
         if entry.owner in self.suite.cases or entry.owner in self.fixtures_checked or "." in names[-1]:
             return False  # a dotted name is a doctest, which only some runs collect
         paths = ["::".join([file, *names[:depth]]) for depth in range(len(names))]
@@ -74,20 +77,34 @@ class RunCoverage:
         findings, checked = list(findings), set(kinds) - settings.off
         used = {entry for finding in findings for entry in baseline.matching(finding)}
         ran = self.ran_in_full()
-        stale = [
+        judged = {
             entry
             for entry in baseline.entries
-            if entry.kind in checked
-            and entry not in used
-            and (entry.owner in ran or self.has_vanished(entry, settings.root))
-        ]
+            if entry.kind in checked and (entry.owner in ran or self.has_vanished(entry, settings.root))
+        }
+        unneeded = list(judged - used if settings.update_baseline else judged - used - self.outdated)
         if settings.rank and settings.baseline:
-            stale = stale_in_every_rank(stale, checked, settings.baseline, settings.rank)
+            unneeded = stale_in_every_rank(unneeded, checked, settings.baseline, settings.rank)
         if not (settings.update_baseline and settings.baseline):
-            return sorted(map(str, stale))
-        new = [finding for finding in findings if finding.accepted_by == "update"]
+            return sorted(map(str, unneeded))
         with updating(settings.baseline) as latest:
-            # An entry for anyone makes those for single owners needless.
-            latest.update((entry_for(finding) for finding in new if finding.filled_at), stale)
-            latest.update([entry_for(finding) for finding in new if not latest.matching(finding)], ())
+            # Format 1 marks entries that an older release wrote, so keep it while some of them are unconfirmed.
+            if all(entry in used or entry in unneeded or entry.kind == "exit" for entry in baseline.entries):
+                latest.format = FORMAT
+            latest.update((), unneeded)
+            _add(latest, [finding for finding in findings if finding.accepted_by in ("update", "baseline")])
         return []
+
+
+def _add(baseline: Baseline, findings: list[Finding]) -> None:
+    new = [finding for finding in findings if not baseline.accepts(finding)]
+    # An entry for a cache makes those for single owners needless.
+    baseline.update([entry for finding in new for entry in cache_entries(finding)], ())
+    baseline.update([owner_entry(finding) for finding in new if not baseline.accepts(finding)], ())
+
+
+def _is_installed(file: str) -> bool:
+    """Whether `src/shards/io.py`, say, is missing only because the run uses the installed package."""
+    parts = file.split("/")
+    folders = [Path(folder) for folder in sys.path if folder.endswith("-packages")]
+    return any(folder.joinpath(*parts[start:]).exists() for folder in folders for start in range(len(parts) - 1))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pytest_torchguard.model import SESSION, Finding, Owner, Resource, counted
-from pytest_torchguard.policy.baseline import owner_key
+from pytest_torchguard.policy.entries import owner_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.shutdown.mailbox import ExitManifest, Outcome, ReplayRequest
 from pytest_torchguard.shutdown.replay import OutOfTime, Replayer

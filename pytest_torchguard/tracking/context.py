@@ -80,7 +80,7 @@ class TrackerContext:
                 creation.stack += thread.stack
                 creation.composite = thread.composite or creation.composite
         if reading.exempt and creation.scope.owner.type != "collection":
-            creation.scope = UNOWNED
+            creation.scope, creation.first_owner = UNOWNED, creation.scope.owner
         return creation
 
     def creation_of_this_thread(self) -> Creation:

@@ -100,6 +100,8 @@ class Creation:
     composite: Composite | None = None
     #: If a background thread created the resource, the creation of that thread.
     thread: Creation | None = None
+    #: The owner that was running, if the resource is now a wider fixture's or nobody's.
+    first_owner: Owner | None = None
 
 
 class Rank(enum.IntEnum):

@@ -5,10 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.policy.baseline import Baseline, Entry, read_baseline
+from pytest_torchguard.policy.baseline import Baseline, read_baseline
+from pytest_torchguard.policy.entries import Entry
 from pytest_torchguard.policy.rules import BadInput
 
 SAMPLE = (Path(__file__).parents[1] / "samples/baseline-1.txt").read_text()
+SAMPLE_2 = (Path(__file__).parents[1] / "samples/baseline-2.txt").read_text()
 ENTRIES = [
     Entry("*", "dataloader", "tests/data.py", "cached_loader"),
     Entry("tests/test_a.py::TestLogs::test_scalar", "thread", "tests/test_a.py", "test_scalar"),
@@ -38,9 +40,24 @@ def test_format_1_as_people_save_it(tmp_path, data):
     assert list(read(tmp_path, data).entries) == ENTRIES
 
 
-def test_rewriting_changes_nothing(tmp_path):
-    read(tmp_path, SAMPLE).write(tmp_path / "known.txt")
-    assert (tmp_path / "known.txt").read_text() == SAMPLE
+def test_format_2(tmp_path):
+    details = "kept by cached_loader('train')", "through tensorboard", ""
+    expected = [entry._replace(detail=detail) for entry, detail in zip(ENTRIES, details, strict=True)]
+    assert list(read(tmp_path, SAMPLE_2).entries) == expected
+
+
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2], ids=["format 1", "format 2"])
+def test_rewriting_changes_nothing(tmp_path, sample):
+    read(tmp_path, sample).write(tmp_path / "known.txt")
+    assert (tmp_path / "known.txt").read_text() == sample
+
+
+def test_format_1_becomes_2_with_its_first_fifth_column(tmp_path):
+    baseline = read(tmp_path, SAMPLE)
+    baseline.update([Entry("z", "fd", "z.py", "z", "through lmdb")], [])
+    baseline.write(tmp_path / "known.txt")
+    expected = SAMPLE.replace("format 1", "format 2") + "z | fd | z.py | z | through lmdb\n"
+    assert (tmp_path / "known.txt").read_text() == expected
 
 
 def test_comments_outlive_their_entry(tmp_path):
@@ -56,7 +73,8 @@ def test_comments_outlive_their_entry(tmp_path):
         (SAMPLE + "<<<<<<< HEAD\n", ":7: .*merge conflict"),
         (SAMPLE + "a | fd | b\n", ":7: expected 'owner"),
         (SAMPLE + "a | treads | b | c\n", ":7: .*Did you mean 'thread'"),
-        (SAMPLE.replace("format 1", "format 2"), ":2: .*newer"),
+        (SAMPLE.replace("format 1", "format 3"), ":2: .*newer"),
+        (SAMPLE + "a | fd | b | c | ask Kim\n", ":7: a fifth column"),
         (SAMPLE.encode() + b"\xff\n", ":7: .*UTF-8"),
         ("import this\n", ":1: a baseline begins with"),
     ],
@@ -67,10 +85,11 @@ def test_damage_is_named_with_its_line(tmp_path, data, error):
 
 
 FIELD = st.text(st.characters(codec="utf-8"), min_size=1)
+DETAIL = st.just("") | FIELD.map("kept by {}".format)
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.sets(st.builds(Entry, FIELD, st.sampled_from(list(KINDS)), FIELD, FIELD), max_size=5))
+@given(st.sets(st.builds(Entry, FIELD, st.sampled_from(list(KINDS)), FIELD, FIELD, DETAIL), max_size=5))
 def test_any_names_survive_a_round_trip(tmp_path_factory, entries):
     path, baseline = tmp_path_factory.getbasetemp() / "round-trip.txt", Baseline()
     baseline.update(entries, [])

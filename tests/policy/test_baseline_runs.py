@@ -22,7 +22,7 @@ def test_first_user(): shared()
 def test_second_user(): shared()
 def test_fixture_user(careless): pass
 """
-CACHE = "* | fd | test_it.py | shared"
+CACHE = "* | fd | test_it.py | shared | kept by shared()"
 FIXTURE = "test_it.py::careless | fd | test_it.py | careless"
 OLD = "test_it.py::test_old | fd | test_it.py | test_old"
 FIXED = OLD_SUITE.replace("open(__file__)", "None")
@@ -82,8 +82,88 @@ def test_library_cache_is_accepted_for_whoever_fills_it(suite):
     suite.ini("torchguard_baseline = known.txt\npythonpath = site-packages").write(library, "site-packages/lib.py")
     suite.write("import lib\ndef test_a(): lib.connect()\ndef test_b(): lib.connect()")
     suite.guarded("--torchguard-update-baseline")
-    assert entries(suite) == ["* | fd | site-packages/lib.py | connect"]
+    assert entries(suite) == ["* | fd | site-packages/lib.py | connect | kept by connect()"]
     assert suite.guarded("-k", "test_b").verdicts == [("test_b", "accepted", "fd")]
+
+
+def test_entry_holds_for_the_installed_package_and_for_its_source(suite):
+    library = "import os\ndef start(): return os.open(os.devnull, os.O_RDONLY)"
+    suite.write(library, "src/shards/io.py").write(library, "site-packages/shards/io.py")
+    suite.ini("torchguard_baseline = known.txt").write("import shards.io\ndef test_it(): shards.io.start()")
+    suite.guarded("--torchguard-update-baseline", "-o", "pythonpath=site-packages")
+    assert entries(suite) == ["test_it.py::test_it | fd | test_it.py | test_it | through shards"]
+    assert suite.guarded("--torchguard-strict", "-o", "pythonpath=src").status == 0
+
+
+def test_leak_that_now_ends_in_the_grace_time_or_by_a_collection_is_stale(suite):
+    source = """
+        import threading, time
+        KEPT = []
+
+        def test_thread():
+            threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+
+        def test_cycle():
+            cycle = [open(__file__)]
+            cycle.append(cycle)
+            KEPT.append(cycle)
+    """
+    suite.ini("torchguard_baseline = known.txt").write(source)
+    suite.guarded("--torchguard-update-baseline", "-o", "torchguard_grace=0")
+    suite.write(source.replace("600", "0.2").replace("KEPT.append(cycle)", ""))
+    result = suite.guarded("-o", "torchguard_grace=60")
+    assert (result.findings, result.report["stale"], len(entries(suite))) == ([], entries(suite), 2)
+
+
+NO_LONGER_BLAMED = """
+import multiprocessing.resource_tracker, pytest
+
+@pytest.fixture(scope="module")
+def tidy():
+    files = []
+    yield files
+    for file in files:
+        file.close()
+
+@pytest.fixture(scope="module")
+def careless():
+    yield KEPT
+KEPT = []
+
+def test_singleton(): multiprocessing.resource_tracker.ensure_running()
+def test_tidy(tidy): tidy.append(open(__file__))
+def test_careless(careless): careless.append(open(__file__))
+def test_fixed(): pass
+"""
+RELEASED = """torchguard baseline, format 1
+test_it.py::test_careless | fd | test_it.py | test_careless
+test_it.py::test_fixed | fd | test_it.py | test_fixed
+test_it.py::test_singleton | process | test_it.py | test_singleton
+test_it.py::test_tidy | fd | test_it.py | test_tidy
+"""
+
+
+def test_released_entry_for_what_is_no_longer_blamed_is_not_stale_and_an_update_drops_it(suite, mode):
+    suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED).write(RELEASED, "known.txt")
+    result = suite.guarded(*mode)
+    assert (result.status, result.report["stale"]) == (0, [RELEASED.splitlines()[2]])
+    suite.guarded("--torchguard-update-baseline", *mode)
+    assert (suite.path / "known.txt").read_text().splitlines() == [
+        "torchguard baseline, format 2",
+        "test_it.py::careless | fd | test_it.py | test_careless",
+    ]
+
+
+def test_partial_update_leaves_a_released_file_in_its_format(suite):
+    suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED).write(RELEASED, "known.txt")
+    suite.guarded("--torchguard-update-baseline", "-k", "fixed")
+    assert suite.guarded("--torchguard-strict").status == 0
+
+
+def test_in_format_2_a_leak_that_a_fixture_now_closes_is_stale(suite):
+    suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED)
+    result = suite.write(RELEASED.replace("format 1", "format 2"), "known.txt").guarded("-k", "tidy")
+    assert result.report["stale"] == [RELEASED.splitlines()[4]]
 
 
 def test_damaged_baseline_is_never_overwritten(adopted):

@@ -1,0 +1,196 @@
+"""A cache is accepted for whoever fills it. What leaks for each caller is accepted only for the old callers."""
+
+import pytest
+
+HELPERS = """
+    import collections, enum, functools, logging, os, pathlib, threading
+    from concurrent.futures import ThreadPoolExecutor
+    from types import SimpleNamespace
+
+    def file():
+        return open(__file__)
+
+    def thread():
+        started = threading.Thread(target=threading.Event().wait, daemon=True)
+        started.start()
+        return started
+
+    KEPT, BY_NAME, LOOKED_UP, TRIED, GOTTEN, BY_PID, MAYBE = [], {}, {}, {}, {}, {}, []
+    LAZY = NUMBER = LATEST = CURRENT = MADE_EXECUTOR = None
+    STARTED, OPTIONS, EXECUTOR = False, SimpleNamespace(quiet=False, logs=[]), ThreadPoolExecutor(1)
+    DEFAULTS = collections.defaultdict(lambda: file())
+    Split = enum.Enum("Split", "TRAIN TEST")
+
+    @functools.cache
+    def once(): return file()
+
+    @functools.cache
+    def once_unheld(): thread()
+
+    @functools.cache
+    def keyed(name): return file()
+
+    @functools.lru_cache(8)
+    def bounded(name, mode="r"): return SimpleNamespace(log=file())
+
+    def memoize(function):
+        results = {}
+        def wrapper(*args):
+            if args not in results:
+                results[args] = function(*args)
+            return results[args]
+        return wrapper
+
+    @memoize
+    def memoized(name): return file()
+
+    def lazy():
+        global LAZY
+        if LAZY is None:
+            LAZY = file()
+
+    def lazy_number():
+        global NUMBER
+        NUMBER = NUMBER or os.open(__file__, os.O_RDONLY)
+
+    def flagged():
+        global STARTED
+        if STARTED:
+            return
+        STARTED = True
+        thread()
+
+    def looked_up(name):
+        if name not in LOOKED_UP:
+            LOOKED_UP[name] = file()
+
+    def tried(name):
+        try:
+            return TRIED[name]
+        except KeyError:
+            TRIED[name] = file()
+
+    def gotten(name):
+        found = GOTTEN.get(name)
+        if found is None:
+            GOTTEN[name] = file()
+
+    def by_pid():
+        if os.getpid() not in BY_PID:
+            BY_PID[os.getpid()] = file()
+
+    def logger(name):
+        log = logging.getLogger(name)
+        if not log.handlers:
+            log.addHandler(logging.FileHandler(os.devnull))
+
+    def lazy_executor():
+        global MADE_EXECUTOR
+        if MADE_EXECUTOR is None:
+            MADE_EXECUTOR = ThreadPoolExecutor(1)
+        MADE_EXECUTOR.submit(int).result()
+
+    class Store:
+        _shared = _log = None
+
+        @classmethod
+        def shared(cls):
+            if not cls._shared:
+                cls._shared = file()
+
+        @functools.cached_property
+        def index(self): return file()
+
+        def log(self):
+            if self._log is None:
+                self._log = file()
+            return self
+
+        @functools.lru_cache
+        def header(self): return 1
+
+        @functools.lru_cache
+        def body(self): return file()
+
+    STORE = Store()
+
+    def register(): KEPT.append(file())
+    def register_as(name): BY_NAME[name] = file()
+
+    def register_if_wanted():
+        if MAYBE is not None and not OPTIONS.quiet:
+            MAYBE.append(file())
+
+    def replace_latest():
+        global LATEST
+        LATEST = thread()
+
+    def replace_current():
+        global CURRENT
+        CURRENT = Store()
+        CURRENT.log()
+"""
+CACHES = [
+    "once()",
+    "once_unheld()",
+    "keyed('a'), keyed('b')",
+    "keyed(Split.TRAIN), keyed(pathlib.Path(__file__)), keyed(int)",
+    "bounded('a', mode='w')",
+    "memoized('a')",
+    "lazy()",
+    "lazy_number()",
+    "flagged()",
+    "looked_up(1024)",
+    "tried('a')",
+    "gotten('a')",
+    "DEFAULTS['a']",
+    "logger('a')",
+    "Store.shared()",
+    "STORE.index",
+    "STORE.log()",
+    "EXECUTOR.submit(int).result()",
+    "lazy_executor()",
+]
+#: What an old test does, and what a new one does.
+LEAKS = [
+    *[(call, call) for call in ("register()", "register_if_wanted()", "replace_latest()", "replace_current()")],
+    ("register_as('a')", "register_as('a')"),
+    ("KEPT.append(Store().log())", "KEPT.append(Store().log())"),
+    ("Store().log().header()", "KEPT.append(file())"),
+    ("Store().body()", "Store().body()"),
+    ("keyed(tmp_path)", "keyed(tmp_path)"),
+    ("by_pid()", "by_pid()"),
+    *[(f"{cache}('old')", f"{cache}('new')") for cache in ("keyed", "bounded", "memoized", "looked_up", "logger")],
+]
+
+
+def module(**calls):
+    tests = (f"def test_{name}_{n}(tmp_path): {call}" for name in calls for n, call in enumerate(calls[name]))
+    return "\n".join(["from helpers import *", *tests])
+
+
+@pytest.fixture
+def project(suite):
+    # The executors' threads end at exit, but each would get its grace time.
+    return suite.ini("torchguard_baseline = known.txt\ntorchguard_grace = 0").write(HELPERS, "helpers.py")
+
+
+def test_cache_is_accepted_for_whoever_fills_it_and_nothing_else_is(project):
+    old, new = zip(*LEAKS, strict=True)
+    project.write(module(cache=CACHES, old=old)).guarded("--torchguard-update-baseline")
+    recorded = (project.path / "known.txt").read_text()
+    assert "* | fd | helpers.py | keyed | kept by keyed('test_it.py')\n" in recorded
+    assert "test_cache" not in recorded
+    assert "pid" not in recorded.replace("helpers.py | by_pid", "")
+
+    result = project.write(module(other=CACHES, new=new, old=old)).guarded()
+    assert result.junit("failure") == sorted(f"test_new_{n}" for n in range(len(new)))
+    assert result.report["switched_off"] == {}
+
+
+def test_cache_that_loses_its_decorator_leaks_anew(project):
+    source = "import functools, helpers\n@functools.cache\ndef start(): return helpers.thread()\ndef test_it(): start()"
+    project.write(source).guarded("--torchguard-update-baseline")
+    result = project.write(source.replace("@functools.cache", "")).guarded()
+    assert result.junit("failure") == ["test_it"]
+    assert result.report["stale"] == ["* | thread | test_it.py | start | kept by start()"]
