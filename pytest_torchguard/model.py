@@ -1,6 +1,7 @@
 """The data that every layer shares, and a finding's plain form for JSON."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Severity = Literal["fail", "warn", "note", "accepted"]
@@ -133,6 +134,33 @@ class Sample(NamedTuple):
     levels: dict[str, int]
     #: The identities of this test's findings and notes.
     findings: list[tuple[object, ...]]
+
+
+#: "error" is a failure in the set-up or the teardown.
+TestOutcome = Literal["running", "skipped", "passed", "error", "failed"]
+
+
+@dataclass
+class TestRecord:
+    """How far one test has come, and how it ended."""
+
+    nodeid: str
+    outcome: TestOutcome = "running"
+    seconds: float = 0
+    guarded: bool = False
+    #: Why it failed or was skipped, in one line and in full.
+    reason: str = ""
+    text: str = ""
+    #: The file and line that raised, if it failed by an exception.
+    failed_at: str = ""
+
+
+class JUnitFile(NamedTuple):
+    path: Path
+    prefix: str
+    suite_name: str
+    #: The file's time of last change when the run began. It tells an earlier run's file from this run's.
+    old_mtime: int | None
 
 
 @dataclass

@@ -62,6 +62,7 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         grace=seconds("grace"),
         exit_timeout=seconds("exit_timeout"),
         bisect_budget=seconds("bisect_budget"),
+        stall=seconds("stall"),
         rank=rank,
     )
 

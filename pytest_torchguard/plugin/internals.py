@@ -1,5 +1,6 @@
 """Every private API of pytest, pluggy and xdist that we use. `tests/plugin/test_internals.py` pins each."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -59,6 +60,35 @@ def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> N
 def last_failed_file(config: pytest.Config) -> Path | None:
     folder: Path | None = getattr(getattr(config, "cache", None), "_cachedir", None)
     return folder and folder / "v/cache/lastfailed"
+
+
+class _Argument(str):
+    """An object of its own, even if another argument has the same text."""
+
+
+def positional_arguments(config: pytest.Config) -> set[int]:
+    """Their places in the command line. Only the parser knows that in `--rootdir . .` the second dot is one."""
+    arguments = [_Argument(argument) for argument in config.invocation_params.args]
+    with contextlib.suppress(pytest.UsageError):  # a required option is in `addopts`
+        known, unknown = config._parser.parse_known_and_unknown_args(arguments)
+        found = {id(argument) for argument in (*known.file_or_dir, *unknown)}
+        return {index for index, argument in enumerate(arguments) if id(argument) in found}
+    return {index for index, argument in enumerate(arguments) if argument in config.option.file_or_dir}
+
+
+def before_timeout_fires(patches: Patches, observer: Callable[[], None]) -> None:
+    """pytest-timeout has hooks for setting its timer, but none for when the timer goes off."""
+
+    def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            patches.notify("stacks", observer)
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    for name in "timeout_sigalrm", "timeout_timer":
+        patches.wrap(sys.modules.get("pytest_timeout"), name, make_wrapper)
 
 
 def extend_worker_exit_time(config: pytest.Config, seconds: float) -> None:

@@ -134,7 +134,9 @@ class Results:
             self._watcher.guarded_test_ran()
             if self._coverage and payload.passed:
                 self._coverage.add_passed(report.nodeid)
-        self._faults.update(payload.faults)
+        if payload.faults.keys() - self._faults.keys():
+            self._faults.update(payload.faults)
+            self._watcher.send_faults(self._faults)
         self._add_findings(payload.findings)
         if payload.levels is not None:
             identities = [finding.identity for finding in payload.findings]

@@ -32,7 +32,7 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         settings = read_settings(config, options)
     except BadInput:
         return None  # it is read again, and reported, once all options are known
-    if not (settings.guard_all or marks_in_sight) or not watching.runs_tests(options):
+    if not (settings.guard_all or settings.stall or marks_in_sight) or not watching.runs_tests(options):
         return None
     if unwatched := watching.why_unwatchable(config, settings):
         return Start(unwatched=unwatched)

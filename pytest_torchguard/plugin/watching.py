@@ -1,44 +1,33 @@
 """Putting the run, and each xdist worker, under a watcher."""
 
-import collections
 import contextlib
 import os
 import shlex
 import sys
 import traceback
 from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.model import Finding, Run
-from pytest_torchguard.plugin.internals import extend_worker_exit_time, last_failed_file
-from pytest_torchguard.plugin.replaying import Replaying
+from pytest_torchguard.plugin.internals import extend_worker_exit_time
+from pytest_torchguard.plugin.own_stacks import OwnStacks
+from pytest_torchguard.plugin.progress import ProgressLog
+from pytest_torchguard.plugin.replaying import Replaying, files_of, run_info
 from pytest_torchguard.policy.settings import MarkOptions, Settings
 from pytest_torchguard.policy.staleness import RunCoverage
 from pytest_torchguard.shutdown.evidence import EvidenceCollector
 from pytest_torchguard.shutdown.exit_hooks import install_exit_hooks
 from pytest_torchguard.shutdown.launch import worker_command
-from pytest_torchguard.shutdown.mailbox import ExitManifest, Mailbox, RunInfo
+from pytest_torchguard.shutdown.mailbox import ExitManifest, FinishedRun, Mailbox
 from pytest_torchguard.system import linux
 from pytest_torchguard.system.faults import Faults
 
 _SECONDS_TO_END_A_HANG = 15
 _RUNS_NO_TESTS = ("collectonly", "help", "version", "showfixtures", "show_fixtures_per_test", "markers")
 _DEBUGGERS = ("pydevd", "_pydevd_bundle", "debugpy")
-# Options that select tests, spread them or write reports, which a command to reproduce leaves out.
-_WITH_VALUE = (
-    *("-k", "-m", "-n", "--deselect", "--numprocesses", "--maxprocesses", "--dist", "--tx", "--maxfail"),
-    *("--junitxml", "--junit-xml", "--basetemp", "--html", "--report-log", "--splits", "--group"),
-    *("--torchguard-json", "--torchguard-html", "--torchguard-baseline", "--cov-report", "--cov-fail-under"),
-    *("--random-order-seed", "--random-order-bucket", "--randomly-seed"),
-)
-_WITHOUT_VALUE = (
-    *("--torchguard", "--cov", "--random-order", "--lf", "--last-failed", "--ff", "--failed-first", "--nf"),
-    *("--sw", "--stepwise", "--pdb", "--trace", "--pyargs", "--cache-clear"),
-)
 
 
 def why_unwatchable(config: pytest.Config, settings: Settings) -> str:
@@ -64,35 +53,6 @@ def runs_tests(options: Any) -> bool:
     return not any(getattr(options, name, None) for name in _RUNS_NO_TESTS)
 
 
-def _plain_options(config: pytest.Config) -> list[str]:
-    kept, targets = [], set(config.getoption("file_or_dir") or ())
-    arguments = iter(config.invocation_params.args)
-    for argument in arguments:
-        name = argument.partition("=")[0] if argument.startswith("--") else argument[:2]
-        if name in _WITH_VALUE:
-            if argument == name:
-                next(arguments, None)
-        elif argument == "--cov" and config.getoption("cov_source", None) not in ([], [True], None):
-            next(arguments, None)
-        elif not (name in _WITHOUT_VALUE or name.startswith("--torchguard-") or argument in targets):
-            kept.append(argument)
-    if config.pluginmanager.has_plugin("randomly"):
-        kept.append("--randomly-dont-reorganize")
-    return kept
-
-
-def _run_info(config: pytest.Config, settings: Settings) -> RunInfo:
-    cwd, junit = config.invocation_params.dir, config.getoption("xmlpath", None)
-    return RunInfo(
-        settings=settings,
-        cwd=cwd,
-        args=list(config.invocation_params.args),
-        options=_plain_options(config),
-        junit=cwd / Path(os.path.expandvars(junit)).expanduser() if junit else None,
-        last_failed=last_failed_file(config),
-    )
-
-
 class WatcherLink:
     """What this pytest process tells its watcher. Without a watcher, every method does nothing."""
 
@@ -107,18 +67,39 @@ class WatcherLink:
         self.unwatched = unwatched
         #: The watcher's pid. It adopts the orphans of the tests.
         self.pid = os.getppid() if mailbox else None
-        self._request = mailbox.last("request") if mailbox else None
+        request = mailbox.last("request") if mailbox else None
+        self._replaying = Replaying(request) if request else None
         self._is_worker = hasattr(config, "workerinput")
         self._evidence: EvidenceCollector | None = None
         self._guarded: Mapping[pytest.Item, MarkOptions] = {}
         self._any_guarded_ran = False
-        self._durations: dict[str, float] = collections.defaultdict(float)
+        self._log: ProgressLog | None = None
         self._manifest: ExitManifest | None = None
-        if self._request:
-            config.pluginmanager.register(Replaying(self._request))
+        if self._replaying:
+            config.pluginmanager.register(self._replaying)
         elif mailbox and not self._is_worker:
-            with contextlib.suppress(OSError):  # a full disk: the end of the run will tell
-                mailbox.post("info", _run_info(config, settings))
+            with faults.contained("exit"):
+                mailbox.post("info", run_info(config, settings))
+        config.add_cleanup(lambda: self._post("unconfigured", True))
+        if self._replaying or settings.guard_all or settings.stall:
+            self._start_log()
+
+    def _post(self, name: str, record: object) -> None:
+        if self._mailbox:
+            with contextlib.suppress(OSError):  # a full disk: `send_run` will tell
+                self._mailbox.post(name, record)
+
+    def _start_log(self) -> None:
+        """Not before it is known to be needed: a run in which nothing is guarded must stay as it is."""
+        if self._mailbox is None or self._log:
+            return
+        with self._faults.contained("exit"):
+            self._log = ProgressLog(self._mailbox)
+            self._config.pluginmanager.register(self._log)
+            if not self._replaying:
+                self._config.pluginmanager.register(
+                    OwnStacks(self._config, self._mailbox, self._settings, self._faults)
+                )
 
     def watch_workers(self, specs: Sequence[Any]) -> None:
         if self._mailbox is None:
@@ -127,6 +108,7 @@ class WatcherLink:
         for spec in local:
             spec.python = f"{shlex.join(worker_command(self._mailbox))} {spec.python or shlex.quote(sys.executable)}"
         self.unwatched = "" if len(local) == len(specs) else "an xdist worker is remote"
+        self._start_log()
 
     def gather_evidence(self, monitor: Monitor) -> None:
         if self._mailbox:
@@ -134,23 +116,38 @@ class WatcherLink:
 
     def set_guarded_tests(self, guarded: Mapping[pytest.Item, MarkOptions]) -> None:
         self._guarded = guarded
+        if guarded:
+            self._start_log()
 
     def guarded_test_ran(self) -> None:
         self._any_guarded_ran = True
+        if self._log:
+            self._log.guarded_test_ran()
 
     def send_finding(self, finding: Finding) -> None:
         """The watcher needs it only if this process dies before `send_run`."""
-        if self._mailbox and (self._settings.json or self._settings.html):
-            with contextlib.suppress(OSError):
-                self._mailbox.post("findings", finding)
+        self._post("findings", finding)
+
+    def send_faults(self, faults: Faults) -> None:
+        """As with `send_finding`."""
+        self._post("faults", dict(faults))
 
     def send_run(self, run: Run, coverage: RunCoverage | None) -> None:
         if self._mailbox:
-            self._mailbox.post("run", (run, coverage))
+            self._mailbox.post("run", FinishedRun(run, coverage, self.unwatched))
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._evidence:
-            self._durations[report.nodeid] += report.duration
+    def pytest_report_header(self) -> list[str]:
+        unseen = self._settings.stall and self.unwatched
+        return [f"torchguard: stalls can't be shown: {self.unwatched}"] if unseen else []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
+    def pytest_sessionfinish_after_the_summary(self) -> Generator[None, Any, Any]:
+        result = yield
+        if self._mailbox:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()  # a later os._exit() would lose the summary
+                self._post("summarized", True)
+        return result
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -158,15 +155,18 @@ class WatcherLink:
             extend_worker_exit_time(self._config, self._settings.exit_timeout + _SECONDS_TO_END_A_HANG)
         result = yield
         # A worker can't know whether another has run a guarded test.
-        if self._mailbox and (self._any_guarded_ran or self._request or (self._guarded and self._is_worker)):
-            self._manifest = self._make_manifest(session)
+        if self._mailbox and (self._any_guarded_ran or self._replaying or (self._guarded and self._is_worker)):
+            self._manifest = self._make_manifest(session, self._mailbox)
         return result
 
-    def _make_manifest(self, session: pytest.Session) -> ExitManifest:
+    def _make_manifest(self, session: pytest.Session, mailbox: Mailbox) -> ExitManifest:
         manifest = ExitManifest(0, self._settings.exit_timeout)
+        if not self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller only hears of tests
+            manifest.tests, manifest.files = mailbox.tests(), files_of(session.items)
+        if replaying := self._replaying:
+            manifest.files, manifest.uncollected = replaying.files, replaying.uncollected
+            manifest.timeout = min(manifest.timeout, replaying.request.exit_timeout or manifest.timeout)
         if self._evidence:
-            manifest.tests = dict(self._durations)
-            manifest.files = list(dict.fromkeys(item.nodeid.partition("::")[0] for item in session.items))
             for item, options in self._guarded.items():
                 if options.isolate and item.nodeid in manifest.tests:
                     manifest.isolated.append(item.nodeid)

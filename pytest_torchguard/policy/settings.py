@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     grace: float = 2
     exit_timeout: float = 60
     bisect_budget: float = 300
+    stall: float = 0
     #: Set if pytest itself is one of several ranks.
     rank: WorldRank | None = None
 

@@ -4,6 +4,7 @@ import json
 import linecache
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
@@ -74,6 +75,12 @@ def message(finding: Finding, settings: Settings) -> str:
     if finding.severity == "note":
         lines += _row("or enforce", f"torchguard_fail = {narrowest_rule(finding)}")
     return "\n".join(lines)
+
+
+def titled_messages(findings: list[Finding], settings: Settings) -> Iterator[str]:
+    """Each under its owner's name, as pytest shows a failure."""
+    for finding in findings:
+        yield from ("", f" {printable(finding.owner.name)} ".center(80, "_"), message(finding, settings), "")
 
 
 def messages(findings: list[Finding], settings: Settings) -> str:

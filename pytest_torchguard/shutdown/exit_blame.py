@@ -8,14 +8,17 @@ from pytest_torchguard.model import SESSION, Finding, Owner, Resource, counted
 from pytest_torchguard.policy.entries import owner_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.shutdown.mailbox import ExitManifest, Outcome, ReplayRequest
-from pytest_torchguard.shutdown.replay import OutOfTime, Replayer
+from pytest_torchguard.shutdown.replay import CannotReplay, Replay, Replayer
 from pytest_torchguard.shutdown.search import Search
 from pytest_torchguard.shutdown.signatures import HANG, SLOW, Symptom, symptoms
 
 _START_UP = Owner("collection", "a conftest.py or a plugin")
+_SECONDS_FOR_A_REPLAYED_HANG = 10
+
+Row = tuple[str, str]
 
 
-def _finding(symptom: Symptom, owner: Owner, *details: tuple[str, str]) -> Finding:
+def _finding(symptom: Symptom, owner: Owner, *details: Row) -> Finding:
     signature, evidence = symptom.signature, symptom.evidence
     output = ("stacks" if signature is HANG else "output", symptom.output)
     rows = (output, ("meaning", signature.meaning), *details)
@@ -34,13 +37,16 @@ def _finding(symptom: Symptom, owner: Owner, *details: tuple[str, str]) -> Findi
 
 
 class ExitBlame:
-    def __init__(self, policy: Policy, replayer: Replayer, say: Callable[[str], None], may_replay: bool) -> None:
+    def __init__(self, policy: Policy, replayer: Replayer, say: Callable[[str], None], no_replays: str) -> None:
+        """`no_replays` says why no test may be replayed. It is empty if tests may."""
         self._policy = policy
         self._replayer = replayer
         self._say = say
-        self._may_replay = may_replay
+        self._no_replays = no_replays
         #: Whether any exit was worse than slow.
         self.saw_bad_exit = False
+        #: The tests whose exit was to be judged alone and could not be, each with the reason.
+        self.not_isolated: dict[str, str] = {}
         self._found: dict[tuple[object, Owner], Finding] = {}
 
     def findings(self, outcomes: list[Outcome]) -> list[Finding]:
@@ -48,9 +54,8 @@ class ExitBlame:
         for outcome, manifest in ended:
             for symptom in symptoms(outcome, self._replayer.sources):
                 self._keep(symptom, manifest, self._name(symptom, manifest))
-        with contextlib.suppress(OutOfTime):
-            for _, manifest in ended if self._may_replay else ():
-                self._isolate(manifest)
+        for _, manifest in ended:
+            self._isolate(manifest)
         return list(self._found.values())
 
     def _keep(self, symptom: Symptom, manifest: ExitManifest, findings: Iterator[Finding]) -> None:
@@ -84,88 +89,166 @@ class ExitBlame:
             tests = [evidence.owner.name] if evidence.owner.type != "fixture" else [*manifest.files]
             yield _finding(symptom, evidence.owner, ("reproduce", self._replayer.command(tests)))
         elif accepted := self._accepted_for(symptom, manifest):
-            yield from (_finding(symptom, owner) for owner in accepted)
+            assumed = "assumed", "no test was replayed, because this exit is accepted for this owner"
+            yield from (_finding(symptom, owner, assumed) for owner in accepted)
         elif any(key == symptom.key and (owner.type != "test" or not manifest.tests) for key, owner in self._found):
             return  # another worker has shown that no test is needed, or that none can be named
         elif symptom.signature is SLOW:
             yield _finding(symptom, SESSION)
-        elif not self._may_replay or self._policy.settings.bisect_budget == 0:
-            why = "torchguard_bisect_budget is 0" if self._may_replay else "the run was interrupted"
-            yield _finding(symptom, SESSION, ("not named", f"no test was replayed, because {why}"))
+        elif self._no_replays or self._policy.settings.bisect_budget == 0:
+            why = self._no_replays or "torchguard_bisect_budget is 0"
+            suspects = "suspects", _some([test for test in manifest.tests if test in manifest.suspects])
+            yield _finding(symptom, SESSION, ("not named", f"no test was replayed, because {why}"), suspects)
         else:
             self._say(f"torchguard: {symptom.summary}. Running tests again to find the cause.")
-            yield from self._search(symptom, manifest)
-
-    def _search(self, symptom: Symptom, manifest: ExitManifest) -> Iterator[Finding]:
-        def breaks(tests: list[str]) -> bool:
-            what = tests[0] if len(tests) == 1 else counted(len(tests), "test") if tests else "no test"
-            seconds = sum(manifest.tests[test] for test in tests)
-            return _shows(symptom, self._replayer.in_the_suite(ReplayRequest(tests=tests), what, seconds))
-
-        search = Search(breaks)
-        try:
-            culprits = search.cause(list(manifest.tests), manifest.suspects)
-            why = "it came and went between replays" if search.repeated else "it did not happen again"
-        except OutOfTime:
-            culprits, why = None, "the search was interrupted, or needs more than torchguard_bisect_budget"
-        if culprits is None:
-            ruled_out = "nothing" if search.cleared is None else "collection"
-            if cleared := search.cleared:
-                ruled_out += f", and {counted(len(cleared), 'test')} from {cleared[0]} to {cleared[-1]}"
-            again = ("reproduce", self._replayer.command(manifest.files))
-            yield _finding(symptom, SESSION, ("not named", why), ("ruled out", ruled_out), again)
-        elif culprits:
-            reproduction = list(self._reproduction(symptom, culprits, manifest))
-            for test in culprits:
-                others = ("only with", "\n".join(other for other in culprits if other != test))
-                yield _finding(symptom, Owner("test", test), others, *reproduction)
-        else:
-            yield from self._search_files(symptom, manifest.files)
-
-    def _reproduction(self, symptom: Symptom, tests: list[str], manifest: ExitManifest) -> Iterator[tuple[str, str]]:
-        with contextlib.suppress(OutOfTime):
-            replayed = self._replayer.alone(tests, "without the other files")
-            if not _shows(symptom, replayed):
-                tests = manifest.files  # it also needs what another file does as it is imported
-            elif all(other.key != symptom.key for other in replayed):
-                yield "run alone", replayed[0].summary
-        yield "reproduce", self._replayer.command(tests)
-
-    def _search_files(self, symptom: Symptom, files: list[str]) -> Iterator[Finding]:
-        def breaks(some: list[str]) -> bool:
-            what = f"collecting {counted(len(some), 'file')}"
-            return _shows(symptom, self._replayer.in_the_suite(ReplayRequest(some, []), what))
-
-        culprits = None
-        with contextlib.suppress(OutOfTime):
-            culprits = Search(breaks).cause(files)
-        unnamed = _START_UP if culprits == [] else Owner("collection", "collection")
-        again = "reproduce", self._replayer.command(culprits or (files if culprits is None else files[:1]))
-        for owner in [Owner("collection", file) for file in culprits or ()] or [unnamed]:
-            yield _finding(symptom, owner, ("needs", "no test, only the imports"), again)
+            yield from _CauseSearch(symptom, manifest, self._replayer).findings()
 
     def _isolate(self, manifest: ExitManifest) -> None:
         named = {owner.name for _, owner in self._found}
         tests = [test for test in manifest.isolated if test not in named]
-        if tests:
+        if tests and not self._no_replays:
             self._say(f"torchguard: running {counted(len(tests), 'test')} again, each in a fresh interpreter.")
         for test in tests:
-            limit = 120 + 10 * manifest.tests.get(test, 0)
-            for symptom in self._replayer.alone([test], f"{test} alone", limit):
-                self._keep(symptom, manifest, self._name_isolated(symptom, test, limit))
+            if not self._no_replays:
+                try:
+                    self._run_alone(test, manifest)
+                except CannotReplay as reason:
+                    self._no_replays = str(reason)
+            if self._no_replays:
+                self.not_isolated[test] = f"{test} was not run alone, because {self._no_replays}"
+
+    def _run_alone(self, test: str, manifest: ExitManifest) -> None:
+        limit = 120 + 10 * manifest.tests[test].seconds
+        replay = self._replayer.alone(ReplayRequest([test]), f"{test} alone", limit)
+        if replay.gap:
+            self.not_isolated[test] = f"run alone, {f'{test} proved nothing: ' if replay.failure else ''}{replay.gap}"
+        for symptom in replay.symptoms:
+            self._keep(symptom, manifest, self._name_isolated(symptom, test, limit))
 
     def _name_isolated(self, symptom: Symptom, test: str, limit: float) -> Iterator[Finding]:
         file = test.partition("::")[0]
-        owner = symptom.evidence.owner if symptom.evidence else Owner("test", test)
+        owner, doubt = symptom.evidence.owner if symptom.evidence else Owner("test", test), ""
         if any(key == symptom.key and known.name in (file, _START_UP.name) for key, known in self._found):
             return
         if symptom.evidence is None:
-            imported = self._replayer.in_the_suite(ReplayRequest([file], []), f"collecting {file}", limit=limit)
+            imported = self._replayer.in_the_suite(ReplayRequest([], [file]), [file], f"collecting {file}", limit)
             if _shows(symptom, imported):
                 owner = Owner("collection", file)
-        finding = _finding(symptom, owner, ("reproduce", self._replayer.command([test])))
+            elif imported.gap:
+                doubt = f"whether collecting the file is enough to cause it: {imported.gap}"
+        finding = _finding(symptom, owner, ("not checked", doubt), ("reproduce", self._replayer.command([test])))
         yield replace(finding, summary=f"run alone, {finding.summary}")
 
 
-def _shows(symptom: Symptom, replayed: list[Symptom]) -> bool:
-    return any(other.key == symptom.key or (other.fatal and symptom.fatal) for other in replayed)
+class _CauseSearch:
+    """Replays the tests of one process, or else collects its files, to find the cause of one symptom."""
+
+    def __init__(self, symptom: Symptom, manifest: ExitManifest, replayer: Replayer) -> None:
+        self._symptom = symptom
+        self._manifest = manifest
+        self._replayer = replayer
+        #: The tests of each replay that exited well, and that replay.
+        self._clean: list[tuple[list[str], Replay]] = []
+
+    def findings(self) -> Iterator[Finding]:
+        search = Search(self._tests_break)
+        culprits, why = self._cause(search, list(self._manifest.tests))
+        if culprits is None:
+            yield _finding(self._symptom, SESSION, ("not named", why), *self._what_is_known(search))
+        elif culprits:
+            rows = [_certainty(search, culprits), *self._reproduction(culprits, 3 if search.flaky else 1)]
+            for test in culprits:
+                others = "only with", "\n".join(other for other in culprits if other != test)
+                yield _finding(self._symptom, Owner("test", test), others, *rows)
+        else:
+            yield from self._findings_in_collection()
+
+    def _cause(self, search: Search, candidates: list[str]) -> tuple[list[str] | None, str]:
+        """The culprits, or else None and why there are none."""
+        self._clean.clear()
+        try:
+            culprits = search.cause(candidates, self._manifest.suspects)
+        except CannotReplay as reason:
+            return None, str(reason)
+        if culprits is not None or search.broken:
+            return culprits, "it comes and goes, or it needs many tests together"
+        gap = self._clean[-1][1].gap
+        return None, f"in the replays, {gap}" if gap else "it did not happen again"
+
+    def _request(self, tests: list[str], files: list[str] | None = None) -> ReplayRequest:
+        return ReplayRequest(tests, files, self._manifest.status, _SECONDS_FOR_A_REPLAYED_HANG)
+
+    def _tests_break(self, tests: list[str]) -> bool:
+        what = tests[0] if len(tests) == 1 else counted(len(tests), "test") if tests else "no test"
+        return self._breaks(self._request(tests), self._manifest.files, what)
+
+    def _files_break(self, files: list[str]) -> bool:
+        return self._breaks(self._request([], files), files, f"collecting {counted(len(files), 'file')}")
+
+    def _breaks(self, request: ReplayRequest, files: list[str], what: str) -> bool:
+        replay = self._replayer.in_the_suite(request, files, what)
+        if replay.failure:  # the race that breaks the exit may have struck early, so try once more
+            replay = self._replayer.in_the_suite(request, files, what)
+        if replay.failure:
+            raise CannotReplay(f"the replays prove nothing: {replay.failure}")
+        if _shows(self._symptom, replay):
+            return True
+        self._clean.append((request.tests, replay))
+        return False
+
+    def _what_is_known(self, search: Search) -> Iterator[Row]:
+        """After a search that has named no test."""
+        fewest = min(search.broken, key=len, default=[])
+        yield "it is among", _some(fewest)
+        # What was collected or run says nothing if it is known that the same replay may end either way.
+        cleared = [
+            [test for test in tests if test not in replay.missed]
+            for tests, replay in self._clean
+            if not (search.flaky or replay.missed.keys() & set(self._manifest.files))
+        ]
+        if cleared:
+            most = max(cleared, key=len)
+            what = f"collection, and {_some(most)}" if most else "collection"
+            yield "ruled out", f"{what}, unless it is a race: {counted(cleared.count(most), 'clean replay')}"
+        yield "reproduce", self._replayer.command(fewest if 0 < len(fewest) <= 10 else self._manifest.files)
+
+    def _reproduction(self, tests: list[str], tries: int) -> Iterator[Row]:
+        """Check that the command for just these tests shows the symptom. It may need another file's imports."""
+        with contextlib.suppress(CannotReplay):
+            for _ in range(tries):
+                replay = self._replayer.alone(self._request(tests), "without the other files")
+                if _shows(self._symptom, replay):
+                    if all(other.key != self._symptom.key for other in replay.symptoms):
+                        yield "run alone", replay.symptoms[0].summary
+                    break
+            else:
+                tests = self._manifest.files
+        yield "reproduce", self._replayer.command(tests)
+
+    def _findings_in_collection(self) -> Iterator[Finding]:
+        files, search = self._manifest.files, Search(self._files_break)
+        culprits, why = self._cause(search, files)
+        if culprits is None:
+            owners, row = [Owner("collection", "collection")], ("not named", why)
+        else:
+            owners, row = [Owner("collection", file) for file in culprits] or [_START_UP], _certainty(search, culprits)
+        again = "reproduce", self._replayer.command(files if culprits is None else culprits or files[:1])
+        for owner in owners:
+            yield _finding(self._symptom, owner, ("needs", "no test, only the imports"), row, again)
+
+
+def _shows(symptom: Symptom, replay: Replay) -> bool:
+    return any(other.key == symptom.key or (other.fatal and symptom.fatal) for other in replay.symptoms)
+
+
+def _some(names: list[str]) -> str:
+    return f"{counted(len(names), 'test')} from {names[0]} to {names[-1]}" if len(names) > 2 else " and ".join(names)
+
+
+def _certainty(search: Search, culprits: list[str]) -> Row:
+    """Its text is empty if the symptom came every time."""
+    broken, replays = search.tally(culprits)
+    without = len(search.broken) + len(search.clean) - replays
+    text = f"it does not always happen: {broken} of {replays} replays with this cause broke"
+    text += f", and {len(search.broken) - broken} of {without} without it" if without else ""
+    return "how sure", text if broken < replays else ""

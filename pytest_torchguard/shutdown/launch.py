@@ -2,11 +2,17 @@
 
 import contextlib
 import os
-import signal
 import sys
 from typing import NoReturn
 
-from pytest_torchguard.shutdown.linux import GroupSignalDetector, become_parent, fork, thread_count
+from pytest_torchguard.shutdown.linux import (
+    GroupSignalDetector,
+    InheritedSignals,
+    become_parent,
+    fork,
+    stop_being_parent,
+    thread_count,
+)
 from pytest_torchguard.shutdown.mailbox import Mailbox
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -37,28 +43,29 @@ def watch_this_run() -> Mailbox:
     # Start pytest anew if a fork is unsafe: a forked child has no other threads, and can't use a started CUDA.
     if "torch" in sys.modules or thread_count() > 1:
         os.execv(sys.executable, [*_calling("watcher", "watch_command"), sys.executable, *sys.orig_argv[1:]])
-    mailbox, mask = Mailbox.create(), become_parent()
+    mailbox, inherited = Mailbox.create(), become_parent()
     try:
-        pid = fork(mask)
+        pid = fork(inherited)
     except OSError:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        stop_being_parent(inherited)
         os.rmdir(mailbox.path)
         raise
     if pid:
-        _become_watcher(pid, mailbox, mask)
+        _become_watcher(pid, mailbox, inherited)
     return mailbox
 
 
-def _become_watcher(pid: int, mailbox: Mailbox, mask: list[int]) -> NoReturn:
+def _become_watcher(pid: int, mailbox: Mailbox, inherited: InheritedSignals) -> NoReturn:
     # Exec a small interpreter: while we share pytest's memory, the child must copy each page that it writes to.
     # Start the detector first: it misses any signal that arrives before it exists.
     statement = (
-        f"from {__package__}.linux import GroupSignalDetector; detector = GroupSignalDetector(); "
-        f"from {__package__}.watcher import watch; watch({pid}, {mailbox.path!a}, {mask}, detector)"
+        f"from {__package__}.linux import GroupSignalDetector, InheritedSignals; detector = GroupSignalDetector(); "
+        f"inherited = InheritedSignals({inherited.blocked}, {inherited.ignores_sigchld}); "
+        f"from {__package__}.watcher import watch; watch({pid}, {mailbox.path!a}, inherited, detector)"
     )
     with contextlib.suppress(OSError):
         os.execv(sys.executable, _python(statement))
 
     from pytest_torchguard.shutdown.watcher import watch  # late, so that the tests' process never loads it
 
-    watch(pid, mailbox.path, mask, GroupSignalDetector())
+    watch(pid, mailbox.path, inherited, GroupSignalDetector())

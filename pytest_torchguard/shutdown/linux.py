@@ -4,40 +4,79 @@ import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SECONDS_TO_ARRIVE = 0.05
-_AWAITED_NAMES = "SIGCHLD", "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGABRT", "SIGUSR1", "SIGUSR2"
-#: The watcher blocks these and waits for them. They are found by name, because Windows imports this module too.
-AWAITED = [number for number in signal.Signals if number.name in _AWAITED_NAMES]
+# Job control must stop the watcher too, and Python ignores the last two. Windows imports this module, hence names.
+_LEFT_ALONE = "SIGKILL", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGCONT", "SIGPIPE", "SIGXFSZ"
+#: The watcher blocks these signals and waits for them. It passes on all but SIGCHLD.
+AWAITED = {number for number in signal.valid_signals() if getattr(number, "name", "") not in _LEFT_ALONE}
+
+
+class InheritedSignals:
+    """The signal settings that the watcher changes for itself, as the launcher had left them."""
+
+    def __init__(self, blocked: list[int], ignores_sigchld: bool) -> None:
+        self.blocked = blocked
+        self.ignores_sigchld = ignores_sigchld
+
+    def restore(self) -> None:
+        if self.ignores_sigchld:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
 
 def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def become_parent() -> list[int]:
-    """Adopt orphans and block `AWAITED`, both of which last through an exec. Returns the former signal mask."""
+def become_parent() -> InheritedSignals:
+    """Adopt orphans and block `AWAITED`, both of which last through an exec."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    return list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)))
+    if ignores_sigchld := signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the kernel would discard the child's exit status
+    return InheritedSignals(list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED))), ignores_sigchld)
 
 
-def fork(mask: Iterable[int]) -> int:
-    """Like `os.fork`, but the child gets this signal mask, and is killed when its parent ends."""
+def stop_being_parent(inherited: InheritedSignals) -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+    inherited.restore()
+
+
+def fork(inherited: InheritedSignals) -> int:
+    """Like `os.fork`, but the child gets the launcher's signal settings, and is killed when its parent ends."""
     parent = os.getpid()
     if pid := os.fork():
         return pid
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # the parent ended before the call above
         os._exit(1)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    inherited.restore()
     return 0
 
 
 def child_pids() -> set[int]:
     with open(f"/proc/self/task/{os.getpid()}/children") as file:
         return set(map(int, file.read().split()))
+
+
+def _status(pid: int | str) -> dict[str, str]:
+    with open(f"/proc/{pid}/status", errors="replace") as file:
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
+
+
+def is_descendant(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        while pid := int(_status(pid)["PPid"]):
+            if pid == os.getpid():
+                return True
+    return False
+
+
+def has_default_action(number: int) -> bool:
+    """Unlike `signal.getsignal`, this also knows of the handlers that native code has set."""
+    status = _status("self")
+    return not (int(status["SigCgt"], 16) | int(status["SigIgn"], 16)) & 1 << number - 1
 
 
 def thread_count() -> int:

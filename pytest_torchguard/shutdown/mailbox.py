@@ -1,19 +1,39 @@
-"""What a watched process and its watcher tell each other, through files in a private folder."""
+"""What a watched process and its watcher tell each other, through files in a private folder.
+
+The names that records are posted under, in the order of a run:
+
+    request              for a replay, before it starts: a `ReplayRequest`
+    info                 a `RunInfo`
+    root, stall          the project's folder, once stacks are wanted; the seconds after which a test has stalled
+    tests                the fields of a `TestRecord`, when a test starts and when it has finished
+    findings, faults     what has been found or switched off so far
+    own stacks, timeout  a test that has stalled, with this process's stacks; that pytest-timeout is about to fire
+    run                  a `FinishedRun`
+    summarized           that pytest has printed its summary
+    unconfigured         that pytest has run its last hook
+    manifest             an `ExitManifest`
+    outcome              for an xdist worker, by its watcher: an `Outcome`
+
+The files `stacks at sigterm`, `stderr`, `errors` and `stacks` hold text that is written while the process ends.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pickle
+import re
+import signal
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_torchguard.model import Frame, Owner
+from pytest_torchguard.model import Frame, JUnitFile, Owner, Run, TestRecord
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.policy.staleness import RunCoverage
+from pytest_torchguard.system.unmocked import exists, unmocked
 
 #: Tells a new interpreter where its mailbox is. The plugin unsets it, so that a nested pytest run does not use it.
 MAILBOX_VARIABLE = "_PYTEST_TORCHGUARD_FOLDER"
@@ -27,6 +47,17 @@ class Evidence(NamedTuple):
     stack: tuple[Frame, ...]
 
 
+def without_group(nodeid: str) -> str:
+    """Under --dist=loadgroup, xdist appends "@group" to a node id. A replay runs without xdist."""
+    return re.sub(r"@[^\]/:]*$", "", nodeid) if "::" in nodeid else nodeid
+
+
+def error_line(text: str) -> str:
+    """The line of pytest's output that best serves as a reason."""
+    lines = re.findall(r"^(?:E {2,}|ERROR: )(.+)", text, re.MULTILINE) or text.strip().splitlines() or [""]
+    return lines[-1].strip()[:200]
+
+
 @dataclass
 class ExitManifest:
     """What is needed to judge a process's exit. It is posted when pytest has finished, if a guarded test ran."""
@@ -34,9 +65,11 @@ class ExitManifest:
     #: The status that pytest chose.
     status: int
     timeout: float
-    #: The tests that ran, in order, with their durations.
-    tests: dict[str, float] = field(default_factory=dict)
+    #: The tests that this process ran, in order.
+    tests: dict[str, TestRecord] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    #: In a replay, the files that could not be collected, each with the reason.
+    uncollected: dict[str, str] = field(default_factory=dict)
     isolated: list[str] = field(default_factory=list)
     #: The tests that left something behind, or registered an exit callback.
     suspects: set[str] = field(default_factory=set)
@@ -54,18 +87,32 @@ class RunInfo(NamedTuple):
 
     settings: Settings
     cwd: Path
+    #: What follows the interpreter in the command that starts pytest as it was started, such as `-m pytest`.
+    launcher: list[str]
     args: list[str]
     #: `args` without those that select tests or write reports.
     options: list[str]
-    junit: Path | None
+    ini_file: Path | None
+    junit: JUnitFile | None
     last_failed: Path | None
 
 
-class ReplayRequest(NamedTuple):
-    """What a replay collects and runs. None is whatever its arguments say."""
+class FinishedRun(NamedTuple):
+    """Posted when the session has finished."""
 
+    run: Run
+    coverage: RunCoverage | None
+    #: Why some process has no watcher. Empty if all have.
+    unwatched: str
+
+
+class ReplayRequest(NamedTuple):
+    tests: list[str]
+    #: The files to collect. None is whatever the replay's arguments say.
     files: list[str] | None = None
-    tests: list[str] | None = None
+    #: The status for pytest to choose, whatever these tests do. Without it, a wrong status could pass for the right.
+    status: int | None = None
+    exit_timeout: float | None = None
 
 
 class IgnoredError(NamedTuple):
@@ -86,15 +133,26 @@ class Outcome:
     manifest: ExitManifest | None = None
     seconds: float = 0
     hung: bool = False
-    #: Whether its exit was cut off from outside. Such an exit says nothing about the tests.
+    #: Whether a signal from outside cut its exit off. Such an exit says nothing about the tests.
     interrupted: bool = False
+    #: Whether it was a replay, and was killed for running past its limit.
+    out_of_time: bool = False
+    #: Whether its stderr and ignored errors were recorded while it exited.
+    recorded: bool = False
     stderr: str = ""
     stacks: str = ""
     errors: list[IgnoredError] = field(default_factory=list)
 
+    @property
+    def ending(self) -> str:
+        if self.status >= 0:
+            return f"ended with status {self.status}"
+        names = {int(number): number.name for number in signal.Signals}
+        return f"died of {names.get(-self.status, f'signal {-self.status}')}"
+
 
 class Mailbox:
-    """Files outlive the process that wrote them, however it dies, and keep no descriptor open in it."""
+    """A folder of files that records are appended to. They outlive the process that wrote them, however it dies."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -126,6 +184,16 @@ class Mailbox:
                 while True:
                     records.append(pickle.load(file))
         return records
+
+    def has(self, name: str) -> bool:
+        return exists(self.file(name))
+
+    def tests(self) -> dict[str, TestRecord]:
+        """The latest record of each test, in the order in which the tests started."""
+        return {fields["nodeid"]: TestRecord(**fields) for fields in self.read("tests")}
+
+    def running_tests(self) -> list[str]:
+        return [test.nodeid for test in self.tests().values() if test.outcome == "running"]
 
     def last(self, name: str) -> Any:
         return next(reversed(self.read(name)), None)

@@ -1,12 +1,11 @@
 """The ways in which an exit goes wrong, each with its explanation and its fix."""
 
-import re
-import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_torchguard.model import Severity
 from pytest_torchguard.shutdown.mailbox import Evidence, ExitManifest, IgnoredError, Outcome
+from pytest_torchguard.shutdown.stacks import parse_dump
 from pytest_torchguard.system.source_files import SourceFiles
 
 _SLOW_SECONDS = 10
@@ -104,7 +103,7 @@ def _ending(outcome: Outcome, manifest: ExitManifest) -> Iterator[Symptom]:
     lines = [line for line in outcome.stderr.splitlines() if line.strip()]
     signature, what = None, ""
     if outcome.status < 0:
-        signature, what = CRASH, f"died of {_signal_name(-outcome.status)} at exit"
+        signature, what = CRASH, f"{outcome.ending} at exit"
     elif outcome.status != manifest.status:
         signature, what = STATUS, f"exited with status {outcome.status}, not pytest's {manifest.status}"
     for known in (DRIVER, PRODUCER, DAEMON_THREAD) if signature is CRASH else (DRIVER, PRODUCER):
@@ -119,16 +118,11 @@ def _ending(outcome: Outcome, manifest: ExitManifest) -> Iterator[Symptom]:
         )
 
 
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-
-
-def _hang_evidence(stacks: str, manifest: ExitManifest) -> list[Evidence]:
-    """Read faulthandler's dump. The main thread is the last in it, and a thread's outermost frame too."""
-    threads = re.findall(r"[Tt]hread (0x[0-9a-f]+).*\n((?:  .*\n?)*)", stacks)
-    main = re.findall(r'File "(.*)", line \S+ in (.*)', threads[-1][1]) if threads else []
+def _hang_evidence(dump: str, manifest: ExitManifest) -> list[Evidence]:
+    stacks = parse_dump(dump)
+    main = [(file, function) for file, _, function in next(iter(stacks.values()), ())]
     if main and main[0][1] == "_shutdown":  # joining the non-daemon threads
-        return [evidence for ident, _ in threads if (evidence := manifest.threads.get(int(ident, 16)))]
+        return [evidence for ident in stacks if (evidence := manifest.threads.get(ident))]
     evidence = manifest.callbacks.get(main[-1]) if main else None
     # multiprocessing's callback joins the children of all tests, so who registered it proves nothing.
     return [evidence] if evidence and main[-1][1] != "_exit_function" else []

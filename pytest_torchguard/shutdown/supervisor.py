@@ -2,99 +2,166 @@
 
 import ast
 import contextlib
-import math
 import os
 import resource
 import signal
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
+from pytest_torchguard.shutdown import linux
 from pytest_torchguard.shutdown.exit_hooks import dump_signal
-from pytest_torchguard.shutdown.linux import AWAITED, GroupSignalDetector, become_parent, fork
+from pytest_torchguard.shutdown.linux import GroupSignalDetector, InheritedSignals
 from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, IgnoredError, Mailbox, Outcome
-from pytest_torchguard.tracking.singletons import is_singleton
+from pytest_torchguard.shutdown.stacks import ProcessStacks, cleans_up_shared_memory, read_processes
+from pytest_torchguard.shutdown.stalls import StallWatch
 
 _TICK = 0.05
+#: CI systems send SIGKILL five to ten seconds after SIGTERM.
+_SECONDS_TO_READ_AT_SIGTERM = 2
+_ASK_TO_STOP = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
 
 class Supervisor:
-    def __init__(self, mask: list[int]) -> None:
-        """`mask` is what `become_parent` returned."""
-        self._mask = mask
-        #: The last signal that asked us to stop.
-        self.stop_signal: int | None = None
+    def __init__(self, inherited: InheritedSignals) -> None:
+        self._inherited = inherited
+        #: Whether someone has asked the run to stop since pytest finished. Until then, that is pytest's to decide.
+        self.asked_to_stop = False
+        #: Where every process was when SIGTERM was last passed on.
+        self.at_sigterm: list[ProcessStacks] = []
 
     def spawn(
         self, command: Sequence[str], mailbox: Mailbox, env: Mapping[str, str] = {}, *, silent: bool = False
     ) -> int:
-        if pid := fork(self._mask):
+        """A silent child reads nothing, and writes to the mailbox's file `output`."""
+        if pid := linux.fork(self._inherited):
             return pid
         try:
-            for stream in (0, 1, 2) if silent else ():
-                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            if silent:
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                os.dup2(mailbox.open_to_append("output"), 1)
+                os.dup2(1, 2)
             os.execvpe(command[0], list(command), {**os.environ, **env, MAILBOX_VARIABLE: mailbox.path})
         finally:
             os._exit(127)
 
-    def wait(
-        self, pid: int, mailbox: Mailbox, detector: GroupSignalDetector | None = None, limit: float | None = None
-    ) -> Outcome:
-        """Wait for a child's end, ending it if its exit hangs or it runs past `limit` seconds.
+    def wait(self, pid: int, mailbox: Mailbox, detector: GroupSignalDetector | None = None) -> Outcome:
+        """Wait for pytest or a worker. With a `detector`, signals sent to this process alone are passed on."""
+        exiting, stalls, from_outside = _Exit(pid, mailbox), StallWatch(pid, mailbox), set()
+        status = None
+        while status is None:
+            status = _reap(pid)
+            for received in _signals(_TICK if status is None else 0):
+                if not _sent_by_tests(received, pid):
+                    from_outside.add(received.si_signo)
+                    self.asked_to_stop |= mailbox.has("manifest") and _asks_to_stop(received.si_signo)
+                if status is None and detector and not detector.also_got(received.si_signo):
+                    self._pass_on(received.si_signo, pid, mailbox)
+            exiting.show_stderr()
+            if status is None:
+                exiting.end_if_hung()
+                stalls.poll()
+        return exiting.outcome(status, interrupted=self.asked_to_stop or -status in from_outside)
 
-        With a `detector`, signals sent to this process alone are passed on. Only a replay has a `limit`. Its
-        stderr is not shown, and any signal ends it.
-        """
-        outcome, deadline, relay = Outcome(0), time.monotonic() + (limit or math.inf), limit is None
-        began: float | None = None
-        relayed = 0
-        while (status := self._reap(pid)) is None:
-            received = signal.sigtimedwait(AWAITED, _TICK)
-            if received and received.si_signo != signal.SIGCHLD:
-                self.stop_signal = received.si_signo
-                outcome.interrupted = outcome.interrupted or os.path.exists(mailbox.file("manifest"))
-                if detector and not detector.also_got(received.si_signo):
-                    os.kill(pid, received.si_signo)
-                if not relay:
-                    deadline = 0
-            now = time.monotonic()
-            if began is None and os.path.exists(mailbox.file("stderr")):
-                began, outcome.manifest = now, mailbox.last("manifest")
-            if began is not None:
-                outcome.seconds = now - began
-                relayed += self._relay(mailbox, relayed) if relay else 0
-            if outcome.manifest and outcome.seconds > outcome.manifest.timeout and not outcome.hung:
-                outcome.hung = True
-                os.kill(pid, dump_signal())
-                _wait_for_dump(mailbox.file("stacks"))
-                stop_trees([pid], reap=False)
-            elif began is None and now > deadline:
-                outcome.interrupted = True
-                stop_trees([pid], reap=False)
-        if relay:
-            self._relay(mailbox, relayed)
-        outcome.status, outcome.manifest = status, outcome.manifest or mailbox.last("manifest")
-        outcome.stderr, outcome.stacks = mailbox.text("stderr"), mailbox.text("stacks")
-        outcome.errors = [IgnoredError(*ast.literal_eval(line)) for line in mailbox.text("errors").splitlines()]
+    def _pass_on(self, number: int, pid: int, mailbox: Mailbox) -> None:
+        if number == signal.SIGTERM and mailbox.has("root") and not mailbox.has("manifest"):
+            with contextlib.suppress(Exception):  # the signal matters more than the stacks
+                self.at_sigterm = read_processes(pid, _SECONDS_TO_READ_AT_SIGTERM)
+        os.kill(pid, number)
+
+    def wait_for_replay(self, pid: int, mailbox: Mailbox, limit: float) -> Outcome:
+        """Kill the replay if its tests take more than `limit` seconds, or if the user asks us to stop."""
+        exiting, deadline, from_outside = _Exit(pid, mailbox), time.monotonic() + limit, set()
+        status, out_of_time = None, False
+        while status is None:
+            status = _reap(pid)
+            for received in _signals(_TICK if status is None else 0):
+                if not _sent_by_tests(received, pid):
+                    from_outside.add(received.si_signo)
+                    self.asked_to_stop |= _asks_to_stop(received.si_signo)
+            if status is None:
+                exiting.end_if_hung()
+                out_of_time |= time.monotonic() > deadline and not exiting.has_begun
+                if out_of_time or self.asked_to_stop:
+                    stop_trees([pid], reap=False)
+        outcome = exiting.outcome(status, interrupted=self.asked_to_stop or -status in from_outside)
+        outcome.out_of_time = out_of_time
         return outcome
 
-    def _reap(self, pid: int) -> int | None:
-        """Reap every orphan that has ended, and return the child's status if it has."""
-        while True:
-            ended, status = os.waitpid(-1, os.WNOHANG)
-            if ended == pid:
-                return os.waitstatus_to_exitcode(status)
-            if not ended:
-                return None
 
-    def _relay(self, mailbox: Mailbox, offset: int) -> int:
-        with contextlib.suppress(OSError), open(mailbox.file("stderr"), "rb") as file:
-            file.seek(offset)
-            return os.write(2, data) if (data := file.read()) else 0
-        return 0
+class _Exit:
+    """Follows a child from the moment that its interpreter begins to exit."""
+
+    def __init__(self, pid: int, mailbox: Mailbox) -> None:
+        self._pid = pid
+        self._mailbox = mailbox
+        self._began: float | None = None
+        self._timeout = 0.0
+        self._hung = False
+        self._bytes_shown = 0
+
+    @property
+    def has_begun(self) -> bool:
+        return self._mailbox.has("stderr")
+
+    def end_if_hung(self) -> None:
+        if self._began is None:
+            if self.has_begun:
+                self._began, self._timeout = time.monotonic(), self._mailbox.last("manifest").timeout
+        elif time.monotonic() > self._began + self._timeout and not self._hung:
+            self._hung = True
+            os.kill(self._pid, dump_signal())
+            wait_for_dump(self._mailbox.file("stacks"))
+            stop_trees([self._pid], reap=False)
+
+    def show_stderr(self) -> None:
+        with contextlib.suppress(OSError), open(self._mailbox.file("stderr"), "rb") as file:
+            file.seek(self._bytes_shown)
+            self._bytes_shown += os.write(2, data) if (data := file.read()) else 0
+
+    def outcome(self, status: int, interrupted: bool) -> Outcome:
+        mailbox = self._mailbox
+        return Outcome(
+            status=status,
+            manifest=mailbox.last("manifest"),
+            seconds=0 if self._began is None else time.monotonic() - self._began,
+            hung=self._hung,
+            interrupted=interrupted,
+            recorded=self.has_begun,
+            stderr=mailbox.text("stderr"),
+            stacks=mailbox.text("stacks"),
+            errors=[IgnoredError(*ast.literal_eval(line)) for line in mailbox.text("errors").splitlines()],
+        )
 
 
-def _wait_for_dump(path: str) -> None:
+def _reap(pid: int) -> int | None:
+    """Reap every orphan that has ended, and return the child's status if it has."""
+    while True:
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        if ended == pid:
+            return os.waitstatus_to_exitcode(status)
+        if not ended:
+            return None
+
+
+def _signals(seconds: float) -> Iterator[signal.struct_siginfo]:
+    """Wait for a signal, and yield all that are pending. SIGCHLD only ends the wait."""
+    while received := signal.sigtimedwait(linux.AWAITED, seconds):
+        seconds = 0
+        if received.si_signo != signal.SIGCHLD:
+            yield received
+
+
+def _sent_by_tests(received: signal.struct_siginfo, child: int) -> bool:
+    return received.si_pid == child or linux.is_descendant(received.si_pid)
+
+
+def _asks_to_stop(number: int) -> bool:
+    """A signal that the launcher ignores does not, such as SIGHUP under nohup."""
+    return number in _ASK_TO_STOP and signal.getsignal(number) != signal.SIG_IGN
+
+
+def wait_for_dump(path: str) -> None:
     """Wait until the file stops growing, for a second at most: late in its exit, Python can't dump stacks."""
     size = 0
     for _ in range(20):
@@ -106,7 +173,7 @@ def _wait_for_dump(path: str) -> None:
 
 def watch_worker(parent: str, *command: str) -> NoReturn:
     """Run an xdist worker and post how it ended. The run's own watcher judges that."""
-    mailbox, supervisor = Mailbox.create(Mailbox(parent)), Supervisor(become_parent())
+    mailbox, supervisor = Mailbox.create(Mailbox(parent)), Supervisor(linux.become_parent())
     pid = supervisor.spawn(command, mailbox)
     for pipe_to_controller in 0, 1:
         os.dup2(os.open(os.devnull, os.O_RDWR), pipe_to_controller)
@@ -127,8 +194,7 @@ def stop_trees(pids: Iterable[int], *, reap: bool) -> None:
     killed = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            # The resource tracker and torch_shm_manager clean /dev/shm once the others are gone.
-            if not is_singleton(" ".join(process.cmdline())):
+            if not cleans_up_shared_memory(process.cmdline()):  # those end by themselves, once the others are gone
                 process.kill()
                 killed.append(process)
     if reap:

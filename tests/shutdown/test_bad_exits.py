@@ -104,7 +104,7 @@ def many_tests(bodies):
     ("bodies", "most_replays"),
     [
         ({171: "at_exit(libc.abort, None, None)"}, 14),
-        ({40: "STEPS.append(libc.abort)", 200: "[at_exit(step, None, None) for step in STEPS]"}, 26),
+        ({40: "STEPS.append(libc.abort)", 200: "[at_exit(step, None, None) for step in STEPS]"}, 34),
     ],
     ids=["one", "pair"],
 )

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,19 +20,39 @@ def test_finds_exactly_the_culprits_in_few_replays(culprits, suspects, suspected
         replays.append(tests)
         return culprits <= set(tests)
 
-    assert Search(breaks).cause(TESTS, suspects | culprits if suspected else suspects) == sorted(culprits)
-    assert len(replays) + CONFIRMING_THE_COMMAND <= [2, 14, 26, 39][len(culprits)]
+    search = Search(breaks)
+    assert search.cause(TESTS, suspects | culprits if suspected else suspects) == sorted(culprits)
+    assert len(replays) + CONFIRMING_THE_COMMAND <= [2, 14, 34, 49][len(culprits)]
+    assert not search.flaky
 
 
 def test_crash_that_does_not_repeat_names_nobody():
     search = Search(lambda tests: False)
     assert search.cause(TESTS) is None
-    assert (search.repeated, search.cleared) == (False, TESTS)
+    assert search.broken == []
 
 
-def test_crash_that_comes_and_goes_is_rarely_put_on_an_innocent():
-    chance, innocent = random.Random(0), 0
+def test_crash_that_needs_too_many_tests_names_nobody():
+    search = Search(lambda tests: len(tests) > 20)
+    assert search.cause(TESTS) is None
+    assert min(map(len, search.broken)) == 21
+
+
+def simulate(size, seed):
+    """Of 500 searches for a crash that comes 7 times in 10: how many were right, how many named an innocent test."""
+    chance, right, innocent = random.Random(seed), 0, 0
     for _ in range(500):
-        cause = Search(lambda tests: "test_100" in tests and chance.random() < 0.7).cause(TESTS)
-        innocent += bool(set(cause or ()) - {"test_100"})
-    assert innocent < 20
+        culprits = set(chance.sample(TESTS, size))
+        cause = Search(lambda tests, needed=culprits: needed <= set(tests) and chance.random() < 0.7).cause(TESTS)
+        right += cause is not None and set(cause) == culprits
+        innocent += bool(set(cause or ()) - culprits)
+    return right, innocent
+
+
+@pytest.mark.parametrize(("size", "most_innocent"), [(1, 2), (2, 2), (0, 12)], ids=["one", "pair", "an import"])
+def test_crash_that_comes_7_times_in_10(size, most_innocent):
+    """With -s, this prints the figures that docs/exit.md gives."""
+    right, innocent = simulate(size, seed=0)
+    print(f"{right} right, {innocent} with an innocent test")
+    assert right >= 450
+    assert innocent <= most_innocent

@@ -1,0 +1,107 @@
+"""Giving the watcher this process's stacks at a stall, a timeout or SIGTERM. Without pystack it has no others."""
+
+import _thread
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+import pytest
+
+from pytest_torchguard.plugin.internals import before_timeout_fires
+from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.shutdown.linux import has_default_action
+from pytest_torchguard.shutdown.mailbox import Mailbox
+from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.patching import Patches
+from pytest_torchguard.system.source_files import RawFrame
+from pytest_torchguard.system.unmocked import unmocked
+
+_SECONDS_FOR_THE_WATCHER = 15
+
+
+class _Running(NamedTuple):
+    test: str
+    since: float
+
+
+class OwnStacks:
+    def __init__(self, config: pytest.Config, mailbox: Mailbox, settings: Settings, faults: Faults) -> None:
+        self._mailbox = mailbox
+        self._stall = settings.stall
+        self._main_thread = unmocked.get_ident()
+        self._running: _Running | None = None
+        mailbox.post("root", str(settings.root))
+        _dump_at_sigterm(mailbox)
+        patches = Patches(faults)
+        config.add_cleanup(patches.undo)
+        before_timeout_fires(patches, self._timeout_fires)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if self._stall and session.items:  # xdist's controller has no items: each worker shows its own stalls
+            self._post("stall", self._stall)
+            stop = _thread.allocate_lock()
+            stop.acquire()
+            session.config.add_cleanup(stop.release)
+            _thread.start_new_thread(self._post_at_stalls, (stop,))  # `threading.enumerate()` does not list it
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._running = _Running(nodeid, unmocked.monotonic())
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._running = None
+
+    def _post_at_stalls(self, stop: _thread.LockType) -> None:
+        wait, posted = self._stall, None
+        while not stop.acquire(timeout=min(wait, _thread.TIMEOUT_MAX)):
+            running, wait = self._running, self._stall
+            if running is None or running is posted:
+                continue
+            if (left := running.since + self._stall - unmocked.monotonic()) > 0:
+                wait = left
+            else:
+                posted = running
+                self._post_stacks(running.test)
+
+    def _timeout_fires(self) -> None:
+        """Hold pytest-timeout back until the watcher has read the stacks: it ends what they would show."""
+        if running := self._running:
+            self._post_stacks(running.test)
+            self._post("timeout", True)
+            deadline = unmocked.monotonic() + _SECONDS_FOR_THE_WATCHER
+            while self._mailbox.has("timeout") and unmocked.monotonic() < deadline:
+                unmocked.sleep(0.02)
+
+    def _post_stacks(self, test: str) -> None:
+        frames = sys._current_frames()
+        main_first = sorted(frames, key=lambda ident: ident != self._main_thread)
+        stacks = [_stack(frames[ident]) for ident in main_first]
+        frames.clear()  # it holds this call's own frame, and that cycle would keep the test's locals alive
+        self._post("own stacks", (test, stacks))
+
+    def _post(self, name: str, record: object) -> None:
+        with contextlib.suppress(OSError):
+            self._mailbox.post(name, record)
+
+
+def _stack(innermost: FrameType) -> tuple[RawFrame, ...]:
+    frames = traceback.walk_stack(innermost)
+    return tuple((frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames)
+
+
+def _dump_at_sigterm(mailbox: Mailbox) -> None:
+    """SIGTERM to the whole process group ends this process before the watcher could read anything."""
+    if has_default_action(signal.SIGTERM):
+        # With `chain`, the signal then ends the process as usual. A handler that a test sets replaces this one.
+        faulthandler.register(signal.SIGTERM, mailbox.open_to_append("stacks at sigterm"), chain=True)
+        os.register_at_fork(after_in_child=_do_not_dump)
+
+
+def _do_not_dump() -> None:
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # else this would remove the test's own handler
+        faulthandler.unregister(signal.SIGTERM)

@@ -1,0 +1,164 @@
+"""Reading the Python stacks of every process below the watcher, and showing equal stacks once."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_torchguard.report.message import printable
+from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
+
+if TYPE_CHECKING:
+    import psutil
+
+#: Innermost frame first.
+Stack = tuple[RawFrame, ...]
+
+_FRAMES_SHOWN = 30
+_NO_PYSTACK = "pystack is not installed: pip install 'pytest-torchguard[stacks]'"
+#: Code that is on every test's stack, and so says nothing about where a test is.
+_RUNNER = re.compile(r"/(_pytest|pytest|pluggy|xdist|execnet)/|/pytest(_timeout\.py)?$|runpy(>|\.py)$|^<string>$")
+#: The end of a file's path and a function in it, with the role of a process that runs that function.
+_ROLES = {
+    ("/torch/utils/data/_utils/worker.py", "_worker_loop"): "loader worker",
+    ("/pool.py", "worker"): "pool worker",
+    ("/concurrent/futures/process.py", "_process_worker"): "pool worker",
+    ("/loky/process_executor.py", "_process_worker"): "pool worker",
+    ("/xdist/remote.py", "pytest_runtestloop"): "xdist worker",
+}
+
+
+class ProcessStacks(NamedTuple):
+    #: Its role and pid.
+    name: str
+    #: The main thread's is first. There are none if they could not be read, and `problem` then says why.
+    stacks: list[Stack]
+    problem: str = ""
+
+
+def parse_dump(text: str) -> dict[int, Stack]:
+    """The stacks in faulthandler's output by thread ident, with the main thread's first."""
+    stacks = {}
+    for ident, lines in reversed(re.findall(r"[Tt]hread (0x[0-9a-f]+).*\n((?:  .*\n?)*)", text)):
+        frames = re.findall(r'File "(.*)", line (\d*)\S* in (.*)', lines)
+        stacks[int(ident, 16)] = tuple((file, int(line or 0), function) for file, line, function in frames)
+    return stacks
+
+
+def cleans_up_shared_memory(command: list[str]) -> bool:
+    """Whether this is the command line of multiprocessing's resource tracker, or of torch_shm_manager."""
+    code = command[command.index("-c") + 1 :] if "-c" in command else []
+    is_tracker = bool(code) and re.match(r"from [\w.]+\.resource_tracker import main", code[0]) is not None
+    return is_tracker or (bool(command) and os.path.basename(command[0]) == "torch_shm_manager")
+
+
+def read_processes(pytest_pid: int, seconds: float) -> list[ProcessStacks]:
+    """The stacks of pytest, which is first, and of all other processes below this one. None of them is stopped."""
+    import psutil  # late: it is large, and a clean run never needs it
+
+    deadline, found = time.monotonic() + seconds, []
+    for process in sorted(psutil.Process().children(recursive=True), key=lambda each: each.pid != pytest_pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            command = process.cmdline() if os.access(f"/proc/{process.pid}/cmdline", os.R_OK) else []
+            is_a_watcher = any(f"from {__package__}." in word for word in command)
+            if process.status() == psutil.STATUS_ZOMBIE or is_a_watcher or cleans_up_shared_memory(command):
+                continue
+            in_time = time.monotonic() < deadline
+            stacks, rank, problem = _read_with_pystack(process.pid) if in_time else ([], None, "time ran out")
+            role = "pytest" if process.pid == pytest_pid else _role(process, stacks, rank)
+            found.append(ProcessStacks(f"{role} (pid {process.pid})", stacks, problem))
+    return found
+
+
+def _read_with_pystack(pid: int) -> tuple[list[Stack], str | None, str]:
+    """The stacks, the rank that the process was started with, and what went wrong."""
+    try:
+        from pystack.engine import get_process_threads
+    except ImportError:
+        return [], None, _NO_PYSTACK
+    logging.disable()  # pystack logs what it then raises
+    for attempts_left in 2, 1, 0:
+        try:
+            # Stopping the process would break off some of its system calls. A read may fail while it runs, though.
+            threads = get_process_threads(pid, stop_process=False, locals=True)
+            break
+        except Exception as error:
+            if not attempts_left:
+                return [], None, _why_unreadable(pid, error)
+    stacks, rank = [], None
+    for thread in sorted(threads, key=lambda each: each.tid != pid):
+        frames = list(thread.frames)
+        # A forked child's stack begins with the frames that its parent had at the fork.
+        starts = [index for index, frame in enumerate(frames) if frame.code.scope == "_bootstrap"]
+        frames = frames[starts[-1] + 1 :] if starts else frames
+        stacks.append(tuple((f.code.filename, f.code.location.lineno, f.code.scope) for f in reversed(frames)))
+        if starts and thread.tid == pid and len(frames) > 1:
+            target = frames[1]  # what `Process.run` has called
+            by_torch = target.code.filename.endswith("/torch/multiprocessing/spawn.py")
+            rank = target.arguments.get("i" if by_torch else "rank")
+    return stacks, rank, "" if stacks else "it runs no Python code"
+
+
+def _why_unreadable(pid: int, error: Exception) -> str:
+    try:
+        open(f"/proc/{pid}/mem", "rb").close()  # this takes the same right as tracing does
+    except PermissionError:
+        return "there is no right to trace it. See /proc/sys/kernel/yama/ptrace_scope, or add CAP_SYS_PTRACE"
+    except OSError:
+        return "it has ended"
+    return f"pystack can't read it: {str(error).partition(chr(10))[0]}"
+
+
+def _role(process: psutil.Process, stacks: list[Stack], rank: str | None) -> str:
+    for file, _, function in stacks[0] if stacks else ():
+        for (ending, known_function), role in _ROLES.items():
+            if function == known_function and file.endswith(ending):
+                return role
+    rank = rank or _rank_from_launcher(process)
+    return f"rank {rank}" if rank else process.name()
+
+
+def _rank_from_launcher(process: psutil.Process) -> str | None:
+    """A launcher such as torchrun sets RANK. The children of a rank only inherit it."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        rank, parent = process.environ().get("RANK"), process.parent()
+        return rank if parent and parent.environ().get("RANK") != rank else None
+    return None
+
+
+def stack_lines(processes: list[ProcessStacks], sources: SourceFiles) -> Iterator[str]:
+    """Main threads come first, and among them the stack that the fewest share."""
+    main: dict[Stack, list[str]] = collections.defaultdict(list)
+    others: dict[Stack, list[str]] = collections.defaultdict(list)
+    unread: dict[str, list[str]] = collections.defaultdict(list)
+    for process in processes:
+        if not process.stacks:
+            unread[process.problem].append(process.name)
+        for index, stack in enumerate(process.stacks):
+            shown = tuple(frame for frame in stack if not _is_runner(frame[0], sources))
+            if index == 0:
+                main[shown or stack[:3]].append(process.name)
+            elif any(not sources.short(file).startswith("stdlib/") for file, _, _ in shown):  # else it is idle
+                others[shown].append(process.name)
+    for prefix, groups in ("", main), ("a thread of ", others):
+        for stack, names in sorted(groups.items(), key=lambda group: len(group[1])):
+            yield printable(f"  {prefix}{', '.join(dict.fromkeys(names))}")
+            yield from (printable(f"      {frame}") for frame in sources.frames(stack[:_FRAMES_SHOWN]))
+            if len(stack) > _FRAMES_SHOWN:
+                yield f"      and {len(stack) - _FRAMES_SHOWN} more"
+    for problem, names in unread.items():
+        yield printable(f"  {', '.join(names)}")
+        yield printable(f"      no stack, because {problem}")
+
+
+def _is_runner(file: str, sources: SourceFiles) -> bool:
+    origin = sources.code_origin(file)
+    return origin is CodeOrigin.PLUGIN or (origin is not CodeOrigin.USER and _RUNNER.search(file) is not None)
