@@ -177,6 +177,8 @@ class Run:
     exit: Literal["clean", "bad", "unwatched"] = "unwatched"
     #: False until the session has come to its end without an interrupt or a crash.
     complete: bool = False
+    #: The xdist workers that died in mid-run.
+    crashed_workers: list[str] = field(default_factory=list)
 
     def add(self, finding: Finding) -> None:
         if finding.severity != "note":

@@ -105,6 +105,7 @@ class Results:
         self._coverage = RunCoverage() if policy.baseline else None
         self._guarded_tests: dict[str, None] = {}  # a large set takes four times the memory
         self._identities: set[tuple[object, ...]] = set()
+        self._interrupted = False
         self._run = Run(faults=self._faults)
         write_reports(self._run, self._settings)  # so that not even a crash leaves the previous run's reports
 
@@ -144,12 +145,17 @@ class Results:
             self._run.samples.append(Sample(worker, report.nodeid, payload.levels, identities))
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
         output = getattr(node, "workeroutput", {})
         if "torchguard_bad_input" in output and "usage_error" not in output:  # older xdist does not pass it on
             raise pytest.UsageError(output["torchguard_bad_input"])
         if "torchguard" in output:
             self._add_session(decode(output["torchguard"]))
+        elif error:
+            self._run.crashed_workers.append(node.gateway.id)
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._interrupted = True  # also by pytest.exit(), which may choose any status
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # after the last teardown, before the terminal's summary
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -161,7 +167,8 @@ class Results:
     def _finish(self, session: pytest.Session) -> None:
         run, settings = self._run, self._settings
         self._add_session(self._own_payload())
-        run.guarded, run.complete = len(self._guarded_tests), session.exitstatus in _RAN_TO_ITS_END
+        run.guarded = len(self._guarded_tests)
+        run.complete = session.exitstatus in _RAN_TO_ITS_END and not (self._interrupted or run.crashed_workers)
         if run.guarded and self._coverage:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained("the baseline"):

@@ -4,6 +4,7 @@ import collections
 import textwrap
 from collections.abc import Iterator
 
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Fault, Finding, Run, counted
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import message, printable
@@ -32,10 +33,28 @@ def totals(run: Run, settings: Settings) -> str:
         if findings := [finding for finding in run.findings if finding.severity == severity]:
             parts.append(_tally(findings, noun))
     if not run.findings:
-        parts.append("no leaks")
+        parts.append(_without_findings(run, settings))
     if run.notes:
         parts.append(_tally(run.notes, "note"))
-    return ", ".join(parts) + ("; report only" if settings.report_only else "")
+    remarks = [*_not_checked(run, settings), *(["report only"] if settings.report_only else [])]
+    return "; ".join([", ".join(parts), *remarks])
+
+
+def _without_findings(run: Run, settings: Settings) -> str:
+    if not run.guarded or settings.off >= KINDS.keys():
+        return "nothing checked"
+    return "no leaks" if run.complete and not run.faults else "nothing found"
+
+
+def _not_checked(run: Run, settings: Settings) -> Iterator[str]:
+    if off := settings.off:
+        yield f"torchguard_allow switches off {'*' if off >= KINDS.keys() else ', '.join(sorted(off))}"
+    if run.faults:
+        yield f"a fault switched off {', '.join(run.faults)}"
+    for worker in run.crashed_workers:
+        yield f"{worker} crashed, so its last test and its fixtures were not checked"
+    if not (run.complete or run.crashed_workers):
+        yield "the run did not reach its end"
 
 
 def _owners(group: list[Finding]) -> str:
