@@ -2,14 +2,14 @@
 
 TYPE_CHECKING = False  # `typing` is slow to import, and the watcher must start its signal detector first
 
-__all__ = ["Finding", "LeakGuard", "torchguard"]
+__all__ = ["Finding", "LeakGuard", "State", "torchguard"]
 
 pytest_plugins = ["pytest_torchguard.plugin.hooks"]
 
 if TYPE_CHECKING:
     import pytest
 
-    from pytest_torchguard.model import Finding
+    from pytest_torchguard.model import Finding, State
     from pytest_torchguard.plugin.leak_guard import LeakGuard
 
     torchguard: pytest.MarkDecorator
@@ -20,10 +20,10 @@ else:
             from pytest_torchguard.plugin.marks import decorator
 
             return decorator()
-        if name == "Finding":
-            from pytest_torchguard.model import Finding
+        if name in ("Finding", "State"):
+            from pytest_torchguard import model
 
-            return Finding
+            return getattr(model, name)
         if name == "LeakGuard":
             from pytest_torchguard.plugin.leak_guard import LeakGuard
 

@@ -1,5 +1,6 @@
 """The data that every layer shares, and a finding's plain form for JSON."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -79,6 +80,8 @@ class Finding:
     cache_slots: tuple[CacheSlot | None, ...] = ()
     #: The owner that created it, if it has since passed to a wider fixture.
     first_owner: Owner | None = None
+    #: Whether the origin's source line may spell out a secret, so that no message shows it.
+    secret: bool = False
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -117,6 +120,26 @@ def to_plain(finding: Finding) -> Plain:
         "reason": finding.reason,
         "fix": finding.fix,
     }
+
+
+@dataclass(frozen=True)
+class State:
+    """A piece of a project's own process-wide state, for the hook `pytest_torchguard_state`."""
+
+    #: Rules match it as `state:NAME`.
+    name: str
+    #: Returns the current value. It is called around every test, so it should be quick and change nothing.
+    read: Callable[[], Any]
+    #: Is given an earlier result of `read`, and puts it back. Only `--torchguard-cleanup` calls it.
+    restore: Callable[[Any], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise TypeError(f"a State's name must be a string that is not empty, not {self.name!r}")
+        if not callable(self.read):
+            raise TypeError(f"State {self.name!r}: read must be a function, not a {type(self.read).__name__}")
+        if not (self.restore is None or callable(self.restore)):
+            raise TypeError(f"State {self.name!r}: restore must be a function, not a {type(self.restore).__name__}")
 
 
 class Fault(NamedTuple):

@@ -125,7 +125,7 @@ class Suite:
     def guarded(self, *args):
         return self.plain("--torchguard", "--torchguard-json=report.json", *args)
 
-    def check_scenario(self, name, *args, unseen=(), unless_skipped=frozenset()):
+    def check_scenario(self, name, *args, unseen=(), unless_skipped=frozenset(), also_failing=frozenset()):
         """Run a file from `scenarios`, and require exactly the findings that its comments announce."""
         source = (SCENARIOS / f"{name}.py").read_text()
         result = self.write(source, f"test_{name}.py").guarded(*args)
@@ -139,7 +139,8 @@ class Suite:
         assert result.report["switched_off"] == {}
         failing = {owner for owner, severity, _, _ in expected if severity == "fail"}
         tests = {owner for owner in failing if owner.startswith("test_")}
-        assert result.junit("failure") == sorted(tests | set(re.findall(r"def (test_fails_\w+)", source)))
+        own_failures = {*also_failing, *re.findall(r"def (test_fails_\w+)", source)}
+        assert result.junit("failure") == sorted(tests | own_failures)
         assert bool(result.junit("error")) == bool(failing - tests)
         return result
 

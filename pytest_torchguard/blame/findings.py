@@ -87,6 +87,7 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
         details=tuple(details),
         fix=fix,
         action=lead.action or kind.action,
+        secret=lead.secret,
         size=sum(each.size for each in leads),
         first_owner=first.group.lead.creation.first_owner if first.group.parts else None,
     )

@@ -22,13 +22,14 @@ from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by, split_by_fixture
 from pytest_torchguard.blame.waiting import wait_and_collect
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.kinds.state import StateTracker
+from pytest_torchguard.model import Finding, Owner, State
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
-from pytest_torchguard.tracking.explanations import explain
+from pytest_torchguard.tracking.explanations import Failure, explain
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Rank, Tracked
 
@@ -63,6 +64,11 @@ class Monitor:
         # A new dict, because another thread may import the module while this one polls.
         self._trackers = {**self._trackers, kind.name: kind.tracker(self.context)}
 
+    def watch(self, state: State) -> None:
+        """From now on, also watch this state of the project's own."""
+        if isinstance(tracker := self._trackers.get("state"), StateTracker):
+            tracker.watch(state)
+
     def stop(self) -> None:
         """Undo every patch."""
         self.context.cleanups.close()
@@ -78,6 +84,7 @@ class Monitor:
         if self.context.alive(scope.tracked):
             with self.checking(scope, options):
                 options.runner.drop()
+                self.poll()  # a context manager that only a traceback kept has put its setting back by now
                 return ended_by_others + self.mark_reported(scope, self._find_leaks(scope, scope.tracked, options))
         return ended_by_others
 
@@ -283,12 +290,14 @@ class Monitor:
         return [item for scope in dict.fromkeys(self._running) if scope.owner == owner for item in scope.tracked]
 
     def explain(self, error: BaseException, stderr: str) -> list[str]:
-        """Lines on the cause of a test's error, if it is one that leaks are known to cause."""
+        """Lines on the cause of a test's error, if leaks are known to cause it, and on what else may have."""
         if _EXPLANATIONS not in self.context.faults:
             with self.context.faults.contained(_EXPLANATIONS):
                 self.poll()
                 explanations = [each for kind in KINDS.values() for each in kind.explanations]
-                return explain(error, stderr, explanations, self.known(), self.context)
+                failure = Failure("", known := self.known(), self.context)
+                leads = [line for kind in KINDS.values() for line in kind.leads(failure)]
+                return explain(error, stderr, explanations, known, self.context) + leads
         return []
 
     def levels(self) -> dict[str, int]:

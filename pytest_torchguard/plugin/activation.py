@@ -14,6 +14,7 @@ from pytest_torchguard.plugin.marks import read_marks
 from pytest_torchguard.plugin.replaying import settings_for_replay
 from pytest_torchguard.plugin.results import CollectedTests, Results, SessionPayload, encode
 from pytest_torchguard.plugin.startup import Start
+from pytest_torchguard.plugin.states import check_state_rules, project_states
 from pytest_torchguard.plugin.watching import WatcherLink, runs_tests
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
@@ -80,10 +81,16 @@ class Activation:
         """After collection, so that the guard's hooks are registered last and wrap those of every conftest."""
         with _as_usage_error(self._config):
             self._marks.update((item, marks) for item in items if (marks := read_marks(item, self._settings)))
+            states = project_states(self._config)
+            in_marks = (rule for marks in self._marks.values() for rule in marks.allow)
+            settings = self._settings
+            check_state_rules(self._config, [*settings.allow, *settings.warn, *settings.fail, *in_marks], states)
         if self._marks and runs_tests(self._config.option):
             self.start_monitor()
         if self._monitor and self.guard is None:
             with self._faults.contained(_GUARD):
+                for state in states:
+                    self._monitor.watch(state)
                 self.guard = Guard(self._config, self._policy, self._monitor, self._marks)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)

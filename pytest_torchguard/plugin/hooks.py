@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_torchguard.plugin import options
+from pytest_torchguard.plugin import hookspecs, options
 from pytest_torchguard.plugin.prescan import marks_in_sight
 
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ def _activate(config: pytest.Config) -> Activation:
             unwatched = "the plugin was loaded by pytest_plugins. Pass -p torchguard"
         config.stash[_ACTIVATION] = Activation(config, config.stash.get(_START, None) or Start(unwatched=unwatched))
     return config.stash[_ACTIVATION]
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:

@@ -17,7 +17,7 @@ _MOST_FOLDERS = 5_000
 
 def marks_in_sight(config: pytest.Config, options: argparse.Namespace) -> bool:
     """A false hit is harmless. After a miss the leak checks still run, and the summary says so."""
-    for path in itertools.islice(_files(config, options), _MOST_FILES):
+    for path in itertools.islice(files_of_run(config, options), _MOST_FILES):
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
             text = file.read(1 << 22)
             if b"torchguard" in text or b"leak_guard" in text:
@@ -29,7 +29,7 @@ def _matcher(globs: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(fnmatch.translate(os.path.basename(each)) for each in globs) or "$^")
 
 
-def _files(config: pytest.Config, options: argparse.Namespace) -> Iterator[str]:
+def files_of_run(config: pytest.Config, options: argparse.Namespace) -> Iterator[str]:
     here, root = str(config.invocation_params.dir), str(config.rootpath)
     targets = [os.path.join(here, arg.partition("::")[0]) for arg in getattr(options, "file_or_dir", None) or ()]
     targets = [target for target in targets if os.path.exists(target)]

@@ -3,7 +3,7 @@
 import difflib
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ class Rule(NamedTuple):
     name: str | None = None
     file: str | None = None
     reason: str | None = None
+    #: Where it is written.
+    place: str = ""
 
     def __str__(self) -> str:
         return self.kind + (f":{self.name}" if self.name else f"@{self.file}" if self.file else "")
@@ -57,10 +59,27 @@ def parse_rule(text: str, place: str, reason: str | None = None) -> Rule:
         raise BadInput(f"{problem} nothing follows {separator!r}. Did you mean {kind!r}?")
     if re.search(r"\s#", pattern):
         raise BadInput(f"{problem} a comment needs a line of its own.")
-    names = KINDS[kind].check_names if separator == ":" and kind != "*" else ()
-    if names and not any(fnmatchcase(name, pattern) for name in names):
-        raise BadInput(f"{problem} {kind} has no check named {pattern!r}. {did_you_mean(pattern, names)}")
-    return Rule(kind, pattern if separator == ":" else None, pattern if separator == "@" else None, reason)
+    rule = Rule(kind, pattern if separator == ":" else None, pattern if separator == "@" else None, reason, place)
+    if kind != "*" and not KINDS[kind].takes_project_names:
+        check_name(rule, KINDS[kind].check_names)
+    return rule
+
+
+def check_name(rule: Rule, names: Collection[str]) -> None:
+    if names and rule.name and not names_a_check(rule.name, names):
+        problem = f"{rule.place}: bad rule {str(rule)!r}: {rule.kind} has no check named {rule.name!r}."
+        raise BadInput(f"{problem} {did_you_mean(rule.name, names)}")
+
+
+def names_a_check(pattern: str, names: Iterable[str]) -> bool:
+    """A name such as `env.*` stands for many, and the patterns `env.RANK` and `*RANK` can both match one of them."""
+    start = re.split(r"[*?\[]", pattern)[0]
+    return any(
+        fnmatchcase(name, pattern)
+        or fnmatchcase(pattern, name)
+        or (name.endswith("*") and start != pattern and name.startswith(start))
+        for name in names
+    )
 
 
 def parse_rules(texts: Iterable[str], place: str, reason: str | None = None) -> tuple[Rule, ...]:

@@ -56,7 +56,7 @@ def message(finding: Finding, settings: Settings) -> str:
         lines += _row(finding.owner.type, finding.owner.name)
     if origin := finding.origin:
         lines += _row(f"{finding.action or KINDS[finding.kind].action} at", str(origin))
-        if source := _source(origin, settings.root):
+        if not finding.secret and (source := _source(origin, settings.root)):
             lines.append(f"{_INDENT}    {printable(source)}")
     if not settings.verbose and (frame := finding.library_frame):
         lines += _row("through", str(frame))

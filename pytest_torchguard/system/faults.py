@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from pytest_torchguard.model import Fault
 
 
+class ExplainedFault(Exception):
+    """A fault whose message is complete as it stands, because it is about the project's code and not ours."""
+
+
 class Faults(dict[str, Fault]):
     """The checks that have been switched off, each with the fault that caused it."""
 
@@ -18,7 +22,7 @@ class Faults(dict[str, Fault]):
             if module == "torch.utils.data._utils.signal_handling":
                 return  # torch's SIGCHLD handler raises in whatever code is running
             place = f" ({module}, line {line})"
-        message = f"{type(error).__name__}: {error}{place}"
+        message = str(error) if isinstance(error, ExplainedFault) else f"{type(error).__name__}: {error}{place}"
         self.setdefault(check, Fault(message, "".join(traceback.format_exception(error))))
 
     @contextlib.contextmanager

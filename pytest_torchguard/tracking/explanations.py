@@ -21,6 +21,8 @@ class Failure:
         #: The text of the error.
         self.text = text
         self._known = known
+        #: The scope of the test that has failed.
+        self.scope = context.current
         self._context = context
 
     def past(self, cls: type[T]) -> list[T]:

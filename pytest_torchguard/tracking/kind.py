@@ -1,11 +1,11 @@
 """What a kind of leak has to provide. Each module in `kinds/` defines one `Kind`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pytest_torchguard.model import Severity
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.explanations import Explanation
+from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.tracked import CompositeType, Tracked
 
 
@@ -38,6 +38,8 @@ class Kind:
     action: str = "made"
     #: If its resources have a fixed set of names, all of them, so that a misspelt rule can be refused.
     check_names: tuple[str, ...] = ()
+    #: Whether a project can add to those names. A rule is then checked only after collection.
+    takes_project_names: bool = False
     #: Whether a resource has the same name in every run, so that a suggested rule can use that name.
     stable_names: bool = False
     #: Whether its totals are in bytes. Otherwise they are counts.
@@ -48,3 +50,5 @@ class Kind:
     kept_on_self: Severity | None = None
     composites: tuple[CompositeType, ...] = ()
     explanations: tuple[Explanation, ...] = ()
+    #: Lines for the report of any failed test, whatever its error, on what earlier owners have left behind.
+    leads: Callable[[Failure], Iterable[str]] = lambda failure: ()

@@ -34,6 +34,7 @@ SINGLETONS = (
         "inductor keeps a pool of compile workers",
         made_by=("torch._inductor.async_compile:*", "torch._inductor.compile_worker.*", "*.codecache:*_pool"),
     ),
+    Singleton("torch keeps one SIGCHLD handler for all loaders", made_by=("torch.*.signal_handling:_set_SIGCHLD*",)),
     Singleton("torch keeps addr2line running to name C++ frames", seen_as=("*addr2line -C -f -e *",)),
     Singleton("the CUDA driver keeps its devices open", seen_as=("/dev/nvidia*",)),
     Singleton("native libraries keep a source of randomness open", seen_as=("/dev/urandom", "/dev/random")),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple
 
 from pytest_torchguard.model import SESSION, Owner
 from pytest_torchguard.system.source_files import RawFrame
+
+#: A number that rises with each call. Unlike a clock, it tells the order of any two events.
+next_moment = itertools.count().__next__
 
 
 class CompositeType(NamedTuple):
@@ -83,6 +87,7 @@ class OwnerScope:
     prune_at: int = 4096
     #: False once its owner is finished. Nothing more is added then.
     open: bool = True
+    began: int = field(default_factory=next_moment)
 
 
 #: For what nobody is to blame for, such as a singleton. It is closed, so it keeps nothing.
@@ -138,6 +143,8 @@ class Description(NamedTuple):
     #: If set, these replace the kind's advice and action.
     fix: str = ""
     action: str = ""
+    #: Whether the creating line may spell out a secret, so that no message shows its source.
+    secret: bool = False
 
 
 class Tracked:

@@ -39,7 +39,8 @@ def test_matching(text, matches):
 
 
 def test_lines_as_people_save_them():
-    assert parse_rules(["\ufefffd\r\n\r\n  # why\r\n Thread:a \r\n"], "here") == (Rule("fd"), Rule("thread", "a"))
+    rules = parse_rules(["\ufefffd\r\n\r\n  # why\r\n Thread:a \r\n"], "here")
+    assert rules == (Rule("fd", place="here"), Rule("thread", "a", place="here"))
 
 
 @pytest.mark.parametrize(

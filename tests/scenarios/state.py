@@ -27,7 +27,7 @@ def test_default_device():
 
 
 def test_default_device_repaired():
-    torch.set_default_device("cpu")
+    torch.set_default_device(None)
 
 
 def test_sharing_strategy():

@@ -1,0 +1,104 @@
+"""Process-wide state that a test leaves changed. `table.py` lists what is watched."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pytest_torchguard.kinds.state.operators import Registration
+from pytest_torchguard.kinds.state.project import project_access
+from pytest_torchguard.kinds.state.table import ROWS, Row
+from pytest_torchguard.model import State
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.explanations import Failure
+from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.settings import Change
+from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
+
+_WARN_REASON = "it leaks no resource, but later tests run with it"
+_NOTE_REASON = "later tests run with it, which may or may not matter to them"
+_MOST_LEADS = 12
+
+
+class StateTracker(Tracker):
+    def __init__(self, context: TrackerContext) -> None:
+        super().__init__(context)
+        #: What polls each row and each of the project's states, with the name under which a fault switches it off.
+        self._polls: list[tuple[str, Callable[[OwnerScope], list[Tracked]]]] = []
+        #: The changes that still hold the value from before them.
+        self._undoable: list[Change] = []
+        for row in ROWS:
+            context.imports.when_loaded(f"state:{row.name}", row.module, functools.partial(self._watch_row, row))
+
+    def _watch_row(self, row: Row, module: Any) -> None:
+        description = Description(row.name, row.name, row.noun, fix=row.fix)
+        if row.warns:
+            description = description._replace(warn_reason=_WARN_REASON)
+        else:
+            description = description._replace(note_reason=_NOTE_REASON)
+        if isinstance(row.access, type):
+            self._polls.append((f"state:{row.name}", row.access(module, description, self.context).poll))
+        elif access := row.access(module):
+            setting = access.setting(description, access.read())
+            if row.setter:
+                setting.watch_setter(self.context, module, row.setter)
+            self._polls.append((f"state:{row.name}", setting.poll))
+
+    def watch(self, state: State) -> None:
+        """The project has asked for this one, so a change fails."""
+        fix = "Put it back before the test ends, in a `finally` block or a fixture."
+        description = Description(state.name, state.name, state.name, fix=fix)
+        with self.context.faults.contained(check := f"state:{state.name}"):
+            access = project_access(state)
+            self._polls.append((check, access.setting(description, access.read(), strict=True).poll))
+
+    def poll(self) -> Iterable[Tracked]:
+        scope, faults = self.context.current, self.context.faults
+        found: list[Tracked] = []
+        for check, poll in self._polls:
+            try:
+                if check not in faults:
+                    found += poll(scope)
+            except Exception as error:
+                faults.record(check, error)
+        if found or self._undoable:
+            self._let_go_of_old_values(found)
+        return found
+
+    def _let_go_of_old_values(self, found: list[Tracked]) -> None:
+        """An old value, such as a signal handler, may keep a finished owner's resources alive."""
+        changes = [*self._undoable, *(item for item in found if isinstance(item, Change))]
+        self._undoable = []
+        for change in changes:
+            if change.creation.scope.open:
+                self._undoable.append(change)
+            else:
+                change.saved = None
+
+
+def _leads(failure: Failure) -> Iterator[str]:
+    """What earlier owners have left changed, the latest first."""
+    settings = dict.fromkeys(change.setting for change in failure.past(Change))
+    changes = [change for setting in settings for change in setting.left_for(failure.scope)]
+    left: dict[str, list[str]] = collections.defaultdict(list)
+    for item in sorted([*changes, *failure.alive(Registration)], key=lambda item: -item.creation.scope.began):
+        scope = item.creation.scope
+        if not scope.open and scope.owner.type in ("test", "fixture"):
+            left[failure.owner_of(item)].append(item.describe().summary)
+    lines = [f"  by {owner}: {summary}" for owner, summaries in left.items() for summary in summaries]
+    if lines:
+        yield "A lead, which may not be the cause: this test began with state that was left changed"
+        yield from lines[:_MOST_LEADS]
+    if len(lines) > _MOST_LEADS:
+        yield f"  and {len(lines) - _MOST_LEADS} older changes"
+
+
+KIND = Kind(
+    "state",
+    StateTracker,
+    action="set",
+    check_names=tuple(dict.fromkeys(row.name for row in ROWS)),
+    takes_project_names=True,
+    stable_names=True,
+    leads=_leads,
+)
