@@ -95,12 +95,12 @@ def write_junit(file: JUnitFile, tests: list[TestRecord], error: str) -> None:
     suite.write()
 
 
-def written_by_this_run(file: JUnitFile) -> bool:
+def has_been_written(file: JUnitFile) -> bool:
+    """Whether the file is whole, and newer than `old_mtime`."""
+    if not file.path.is_file() or file.path.stat().st_mtime_ns == file.old_mtime:
+        return False
     try:
-        return (
-            file.path.is_file()
-            and file.path.stat().st_mtime_ns != file.old_mtime
-            and bool(len(ET.parse(file.path).getroot()))
-        )
+        ET.parse(file.path)
     except ET.ParseError:  # pytest died while it wrote the file
         return False
+    return True

@@ -1,74 +1,135 @@
 """Reporting on a run that pytest did not finish: it was killed, it crashed, or something called os._exit()."""
 
 import collections
+import contextlib
+import math
 import signal
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pytest_torchguard.model import Fault, Finding, JUnitFile, Run, TestRecord, counted, in_bytes
+from pytest_torchguard.model import Fault, JUnitFile, Run, TestRecord, counted, in_bytes
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
-from pytest_torchguard.report.junit import write_junit, written_by_this_run
+from pytest_torchguard.report.junit import has_been_written, write_junit
 from pytest_torchguard.report.message import printable, titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.shutdown.mailbox import FinishedRun, Mailbox, Outcome, RunInfo
-from pytest_torchguard.shutdown.stacks import ProcessStacks, Stack, parse_dump, stack_lines
+from pytest_torchguard.shutdown.stacks import ProcessStacks, Stack, parse_dump, read_processes, stack_lines
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.source_files import SourceFiles
 
 _FAILURES_SHOWN = 10
 _MEMORY_OWNERS_SHOWN = 5
+#: CI systems send SIGKILL five to ten seconds after SIGTERM.
+_SECONDS_TO_ANSWER_SIGTERM = 3
+_SECONDS_TO_READ = 1.5
 
 
 def how_it_ended(mailbox: Mailbox, outcome: Outcome) -> str:
+    return f"{outcome.ending} {_when(mailbox)}"
+
+
+def _when(mailbox: Mailbox) -> str:
     if running := mailbox.running_tests():
-        return f"{outcome.ending} while {', '.join(running)} {'were' if len(running) > 1 else 'was'} running"
-    return f"{outcome.ending} before interpreter exit, while no test was running"
+        return f"while {', '.join(running)} {'were' if len(running) > 1 else 'was'} running"
+    return "before interpreter exit, while no test was running"
 
 
-def report_cut_short(mailbox: Mailbox, info: RunInfo, outcome: Outcome, at_sigterm: list[ProcessStacks]) -> list[str]:
-    """Write the report files, and return the lines to print."""
-    settings, tests, faults = info.settings, list(mailbox.tests().values()), Faults()
-    finished: FinishedRun | None = mailbox.last("run")
-    run = finished.run if finished else _run_so_far(mailbox, tests)
-    if mailbox.has("unconfigured"):  # after an internal error, which pytest has reported
+class CutShortReport:
+    def __init__(self, pid: int, mailbox: Mailbox, say: Callable[[str], None]) -> None:
+        self._pid = pid
+        self._mailbox = mailbox
+        self._say = say
+        #: Where every process was when SIGTERM came, if they could be read before it reached them.
+        self._processes: list[ProcessStacks] = []
+        #: When to report on a pytest that SIGTERM has not ended.
+        self._due = math.inf
+        #: Set once we have written the file, which must not pass for pytest's own.
+        self._our_junit: JUnitFile | None = None
+
+    def sigterm_came(self, *, reached_pytest: bool) -> None:
+        if self._mailbox.has("root") and not self._mailbox.has("run"):
+            self._due = min(self._due, time.monotonic() + _SECONDS_TO_ANSWER_SIGTERM)
+            self._processes = [] if reached_pytest else self._read_processes()
+
+    def poll(self) -> None:
+        """A handler may keep pytest alive until SIGKILL follows. That ends the watcher too, so report before it."""
+        if time.monotonic() > self._due:
+            self._due = math.inf
+            if not self._mailbox.has("run"):
+                self._processes = self._processes or self._read_processes()
+                with contextlib.suppress(Exception):  # if the watcher ended, the run would end with it
+                    ending = f"pytest got SIGTERM {_when(self._mailbox)}"
+                    self._report(ending, f"{ending}, and has not ended yet", is_red=True, with_stacks=True)
+
+    def give(self, outcome: Outcome) -> None:
+        """pytest has ended."""
+        mailbox = self._mailbox
+        if mailbox.has("unconfigured"):  # after an internal error, which pytest has reported
+            write_reports(_run_so_far(mailbox), mailbox.last("info").settings)
+        # Otherwise nothing is guarded, or a conftest has replaced this process by another pytest.
+        elif mailbox.has("tests") and (mailbox.tests() or outcome.status < 0):
+            ending = f"pytest {how_it_ended(mailbox, outcome)}"
+            with_stacks = outcome.status == -signal.SIGTERM or self._due < math.inf
+            self._report(ending, f"the run was cut short: {ending}", outcome.status != 0, with_stacks)
+
+    def _report(self, ending: str, last_line: str, is_red: bool, with_stacks: bool) -> None:
+        info: RunInfo = self._mailbox.last("info")
+        settings, faults = info.settings, Faults()
+        run, tests = _run_so_far(self._mailbox), list(self._mailbox.tests().values())
+        evidence = [*(self._stack_lines(settings) if with_stacks else ()), *most_memory(run)]
+        with faults.contained("the JUnit report"):
+            if (junit := self._our_junit or info.junit) and not has_been_written(junit):
+                _write_junit(junit, tests, is_red, ending, evidence)
+                self._our_junit = junit._replace(old_mtime=junit.path.stat().st_mtime_ns)
+        summarized = self._mailbox.has("summarized")
+        told = {"exit", *run.faults} if summarized else {"exit"}
+        run.faults.update(faults, exit=Fault(ending))
         write_reports(run, settings)
+
+        lines = [] if summarized else list(_found_so_far(run, tests, settings))
+        lines += fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, settings)
+        for line in *lines, *evidence, printable(f"torchguard: {last_line}"):
+            self._say(line)
+
+    def _read_processes(self) -> list[ProcessStacks]:
+        with contextlib.suppress(Exception):  # the signal matters more than the stacks
+            return read_processes(self._pid, _SECONDS_TO_READ)
         return []
-    if not mailbox.has("tests") or (not tests and outcome.status >= 0):
-        return []  # nothing is guarded, or a conftest has replaced this process by another pytest
 
-    ending = f"pytest {how_it_ended(mailbox, outcome)}"
-    stacks = list(_stacks(mailbox, at_sigterm, settings)) if outcome.status == -signal.SIGTERM else []
-    evidence = [*stacks, *_most_memory(run.notes + run.findings)]
-    with faults.contained("the JUnit report"):
-        if info.junit and not written_by_this_run(info.junit):
-            _write_junit(info.junit, tests, outcome.status, ending, evidence)
-    summarized = mailbox.has("summarized")
-    told = {"exit", *run.faults} if summarized else {"exit"}
-    run.faults.update(faults, exit=Fault(ending))
-    write_reports(run, settings)
-
-    lines = [] if summarized else list(_found_so_far(run, tests, settings))
-    lines += fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, settings)
-    return [*lines, *evidence, printable(f"torchguard: the run was cut short: {ending}")]
+    def _stack_lines(self, settings: Settings) -> Iterator[str]:
+        """What pystack has read, or else what pytest and each xdist worker have dumped themselves."""
+        first, *others = self._processes or [ProcessStacks("pytest", [], "it has its own handler for SIGTERM")]
+        if not self._processes:
+            dumps = map(_dumped, self._mailbox.of_workers())
+            others = [ProcessStacks("an xdist worker", stacks) for stacks in dumps if stacks]
+        processes = [first._replace(stacks=first.stacks or _dumped(self._mailbox)), *others]
+        yield "torchguard: the stacks at SIGTERM, innermost frame first:"
+        yield from stack_lines(processes, SourceFiles(str(settings.root)))
+        if not self._processes:
+            yield "  No other process was read, because the signal went straight to pytest."
 
 
-def _run_so_far(mailbox: Mailbox, tests: list[TestRecord]) -> Run:
-    run = Run(guarded=sum(test.guarded for test in tests), faults=mailbox.last("faults") or {})
+def _run_so_far(mailbox: Mailbox) -> Run:
+    finished: FinishedRun | None = mailbox.last("run")
+    if finished:
+        return finished.run
+    run = Run(guarded=sum(test.guarded for test in mailbox.tests().values()), faults=mailbox.last("faults") or {})
     for finding in mailbox.read("findings"):
         run.add(finding)
     return run
 
 
-def _write_junit(file: JUnitFile, tests: list[TestRecord], status: int, ending: str, evidence: list[str]) -> None:
+def _write_junit(file: JUnitFile, tests: list[TestRecord], is_red: bool, ending: str, evidence: list[str]) -> None:
     text = "\n".join([ending, *evidence])
     cases = [
         replace(test, outcome="failed", reason=ending, text=text) if test.outcome == "running" else test
         for test in tests
     ]
     # If no test has failed, the file needs an error of its own, or it would be green while the run is red.
-    unexplained = status != 0 and all(case.outcome in ("passed", "skipped") for case in cases)
+    unexplained = is_red and all(case.outcome in ("passed", "skipped") for case in cases)
     write_junit(file, cases, text if unexplained else "")
 
 
@@ -88,29 +149,16 @@ def _found_so_far(run: Run, tests: list[TestRecord], settings: Settings) -> Iter
     yield f"torchguard: {counted(done, 'test')} had finished, and {len(failed)} had failed"
 
 
-def _most_memory(findings: list[Finding]) -> Iterator[str]:
+def most_memory(run: Run) -> Iterator[str]:
     """When memory runs out, the test that is running is often not the one that took it."""
     sizes: collections.Counter[str] = collections.Counter()
-    for finding in findings:
+    for finding in run.notes + run.findings:
         if finding.kind == "memory" and finding.size:
             sizes[finding.owner.name] += finding.size
     if sizes:
         yield "torchguard: these had left the most memory:"
     for owner, size in sizes.most_common(_MEMORY_OWNERS_SHOWN):
         yield printable(f"{in_bytes(size):>12}  {owner}")
-
-
-def _stacks(mailbox: Mailbox, at_sigterm: list[ProcessStacks], settings: Settings) -> Iterator[str]:
-    """pystack has read them if SIGTERM came to the watcher alone. Otherwise there is what each pytest has dumped."""
-    first, *others = at_sigterm or [ProcessStacks("pytest", [], "a handler for SIGTERM had replaced ours")]
-    if not at_sigterm:
-        dumps = map(_dumped, mailbox.of_workers())
-        others = [ProcessStacks("an xdist worker", stacks) for stacks in dumps if stacks]
-    processes = [first._replace(stacks=first.stacks or _dumped(mailbox)), *others]
-    yield "torchguard: the stacks when SIGTERM came, innermost frame first:"
-    yield from stack_lines(processes, SourceFiles(str(settings.root)))
-    if not at_sigterm:
-        yield "  Other processes were not read: the signal did not come through the process that you started."
 
 
 def _dumped(mailbox: Mailbox) -> list[Stack]:

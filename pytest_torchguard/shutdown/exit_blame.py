@@ -53,7 +53,7 @@ class ExitBlame:
         ended = [(outcome, outcome.manifest) for outcome in outcomes if outcome.manifest]
         for outcome, manifest in ended:
             for symptom in symptoms(outcome, self._replayer.sources):
-                self._keep(symptom, manifest, self._name(symptom, manifest))
+                self._keep(symptom, manifest, self._name(symptom, outcome, manifest))
         for _, manifest in ended:
             self._isolate(manifest)
         return list(self._found.values())
@@ -84,10 +84,11 @@ class ExitBlame:
         ]
         return [SESSION] if SESSION in accepted else accepted
 
-    def _name(self, symptom: Symptom, manifest: ExitManifest) -> Iterator[Finding]:
+    def _name(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest) -> Iterator[Finding]:
         if evidence := symptom.evidence:
             tests = [evidence.owner.name] if evidence.owner.type != "fixture" else [*manifest.files]
-            yield _finding(symptom, evidence.owner, ("reproduce", self._replayer.command(tests)))
+            command = "" if self._policy.settings.rank else self._replayer.command(tests)  # it has no launcher
+            yield _finding(symptom, evidence.owner, ("reproduce", command))
         elif accepted := self._accepted_for(symptom, manifest):
             assumed = "assumed", "no test was replayed, because this exit is accepted for this owner"
             yield from (_finding(symptom, owner, assumed) for owner in accepted)
@@ -101,7 +102,7 @@ class ExitBlame:
             yield _finding(symptom, SESSION, ("not named", f"no test was replayed, because {why}"), suspects)
         else:
             self._say(f"torchguard: {symptom.summary}. Running tests again to find the cause.")
-            yield from _CauseSearch(symptom, manifest, self._replayer).findings()
+            yield from _CauseSearch(symptom, outcome, manifest, self._replayer).findings()
 
     def _isolate(self, manifest: ExitManifest) -> None:
         named = {owner.name for _, owner in self._found}
@@ -143,12 +144,15 @@ class ExitBlame:
 class _CauseSearch:
     """Replays the tests of one process, or else collects its files, to find the cause of one symptom."""
 
-    def __init__(self, symptom: Symptom, manifest: ExitManifest, replayer: Replayer) -> None:
+    def __init__(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest, replayer: Replayer) -> None:
         self._symptom = symptom
         self._manifest = manifest
         self._replayer = replayer
         #: The tests of each replay that exited well, and that replay.
         self._clean: list[tuple[list[str], Replay]] = []
+        #: How long a replay's exit may take. One that is only as slow as the run's own is no hang.
+        self._exit_timeout = _SECONDS_FOR_A_REPLAYED_HANG + (0 if outcome.hung else 2 * outcome.seconds)
+        self._any_hung = False
 
     def findings(self) -> Iterator[Finding]:
         search = Search(self._tests_break)
@@ -156,7 +160,8 @@ class _CauseSearch:
         if culprits is None:
             yield _finding(self._symptom, SESSION, ("not named", why), *self._what_is_known(search))
         elif culprits:
-            rows = [_certainty(search, culprits), *self._reproduction(culprits, 3 if search.flaky else 1)]
+            rows = [_certainty(search, culprits), self._assumption()]
+            rows += self._reproduction(culprits, 3 if search.flaky else 1)
             for test in culprits:
                 others = "only with", "\n".join(other for other in culprits if other != test)
                 yield _finding(self._symptom, Owner("test", test), others, *rows)
@@ -176,7 +181,7 @@ class _CauseSearch:
         return None, f"in the replays, {gap}" if gap else "it did not happen again"
 
     def _request(self, tests: list[str], files: list[str] | None = None) -> ReplayRequest:
-        return ReplayRequest(tests, files, self._manifest.status, _SECONDS_FOR_A_REPLAYED_HANG)
+        return ReplayRequest(tests, files, self._manifest.status, self._exit_timeout)
 
     def _tests_break(self, tests: list[str]) -> bool:
         what = tests[0] if len(tests) == 1 else counted(len(tests), "test") if tests else "no test"
@@ -192,15 +197,21 @@ class _CauseSearch:
         if replay.failure:
             raise CannotReplay(f"the replays prove nothing: {replay.failure}")
         if _shows(self._symptom, replay):
+            self._any_hung |= any(symptom.signature is HANG for symptom in replay.symptoms)
             return True
         self._clean.append((request.tests, replay))
         return False
+
+    def _assumption(self) -> Row:
+        """Its text is empty unless a replay's exit was given less time than the run's."""
+        text = f"a replay whose exit took over {self._exit_timeout:.0f} s was taken to hang"
+        return "assumed", text if self._any_hung and self._exit_timeout < self._manifest.timeout else ""
 
     def _what_is_known(self, search: Search) -> Iterator[Row]:
         """After a search that has named no test."""
         fewest = min(search.broken, key=len, default=[])
         yield "it is among", _some(fewest)
-        # What was collected or run says nothing if it is known that the same replay may end either way.
+        # A clean replay rules nothing out if the same tests have ended either way, or if a file was not collected.
         cleared = [
             [test for test in tests if test not in replay.missed]
             for tests, replay in self._clean
@@ -209,7 +220,7 @@ class _CauseSearch:
         if cleared:
             most = max(cleared, key=len)
             what = f"collection, and {_some(most)}" if most else "collection"
-            yield "ruled out", f"{what}, unless it is a race: {counted(cleared.count(most), 'clean replay')}"
+            yield "ruled out", f"{what}, as the whole cause: {counted(cleared.count(most), 'replay')} exited well"
         yield "reproduce", self._replayer.command(fewest if 0 < len(fewest) <= 10 else self._manifest.files)
 
     def _reproduction(self, tests: list[str], tries: int) -> Iterator[Row]:
@@ -234,7 +245,7 @@ class _CauseSearch:
             owners, row = [Owner("collection", file) for file in culprits] or [_START_UP], _certainty(search, culprits)
         again = "reproduce", self._replayer.command(files if culprits is None else culprits or files[:1])
         for owner in owners:
-            yield _finding(self._symptom, owner, ("needs", "no test, only the imports"), row, again)
+            yield _finding(self._symptom, owner, ("needs", "no test, only the imports"), row, self._assumption(), again)
 
 
 def _shows(symptom: Symptom, replay: Replay) -> bool:

@@ -10,15 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from pytest_torchguard.shutdown import linux
+from pytest_torchguard.shutdown.cut_short import CutShortReport
 from pytest_torchguard.shutdown.exit_hooks import dump_signal
 from pytest_torchguard.shutdown.linux import GroupSignalDetector, InheritedSignals
 from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, IgnoredError, Mailbox, Outcome
-from pytest_torchguard.shutdown.stacks import ProcessStacks, cleans_up_shared_memory, read_processes
+from pytest_torchguard.shutdown.stacks import cleans_up_shared_memory
 from pytest_torchguard.shutdown.stalls import StallWatch
 
 _TICK = 0.05
-#: CI systems send SIGKILL five to ten seconds after SIGTERM.
-_SECONDS_TO_READ_AT_SIGTERM = 2
 _ASK_TO_STOP = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 
 
@@ -27,8 +26,6 @@ class Supervisor:
         self._inherited = inherited
         #: Whether someone has asked the run to stop since pytest finished. Until then, that is pytest's to decide.
         self.asked_to_stop = False
-        #: Where every process was when SIGTERM was last passed on.
-        self.at_sigterm: list[ProcessStacks] = []
 
     def spawn(
         self, command: Sequence[str], mailbox: Mailbox, env: Mapping[str, str] = {}, *, silent: bool = False
@@ -45,29 +42,35 @@ class Supervisor:
         finally:
             os._exit(127)
 
-    def wait(self, pid: int, mailbox: Mailbox, detector: GroupSignalDetector | None = None) -> Outcome:
+    def wait(
+        self,
+        pid: int,
+        mailbox: Mailbox,
+        detector: GroupSignalDetector | None = None,
+        cut_short: CutShortReport | None = None,
+    ) -> Outcome:
         """Wait for pytest or a worker. With a `detector`, signals sent to this process alone are passed on."""
         exiting, stalls, from_outside = _Exit(pid, mailbox), StallWatch(pid, mailbox), set()
         status = None
         while status is None:
             status = _reap(pid)
             for received in _signals(_TICK if status is None else 0):
-                if not _sent_by_tests(received, pid):
-                    from_outside.add(received.si_signo)
-                    self.asked_to_stop |= mailbox.has("manifest") and _asks_to_stop(received.si_signo)
-                if status is None and detector and not detector.also_got(received.si_signo):
-                    self._pass_on(received.si_signo, pid, mailbox)
+                number, by_tests = received.si_signo, _sent_by_tests(received, pid)  # at once: the sender may end
+                pass_on = status is None and detector is not None and not detector.also_got(number)
+                if not by_tests:
+                    from_outside.add(number)
+                    self.asked_to_stop |= mailbox.has("manifest") and _asks_to_stop(number)
+                    if cut_short and number == signal.SIGTERM:
+                        cut_short.sigterm_came(reached_pytest=not pass_on)
+                if pass_on:
+                    os.kill(pid, number)
             exiting.show_stderr()
             if status is None:
                 exiting.end_if_hung()
                 stalls.poll()
+                if cut_short:
+                    cut_short.poll()
         return exiting.outcome(status, interrupted=self.asked_to_stop or -status in from_outside)
-
-    def _pass_on(self, number: int, pid: int, mailbox: Mailbox) -> None:
-        if number == signal.SIGTERM and mailbox.has("root") and not mailbox.has("manifest"):
-            with contextlib.suppress(Exception):  # the signal matters more than the stacks
-                self.at_sigterm = read_processes(pid, _SECONDS_TO_READ_AT_SIGTERM)
-        os.kill(pid, number)
 
     def wait_for_replay(self, pid: int, mailbox: Mailbox, limit: float) -> Outcome:
         """Kill the replay if its tests take more than `limit` seconds, or if the user asks us to stop."""

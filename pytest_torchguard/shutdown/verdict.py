@@ -1,6 +1,7 @@
 """The verdict on the exits of a run that pytest has finished: printing it, and bringing the reports up to date."""
 
 import json
+import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.junit import amend_junit
 from pytest_torchguard.report.message import printable, titled_messages
 from pytest_torchguard.report.summary import fault_lines, stale_lines
-from pytest_torchguard.shutdown.cut_short import how_it_ended
+from pytest_torchguard.shutdown.cut_short import how_it_ended, most_memory
 from pytest_torchguard.shutdown.exit_blame import ExitBlame
 from pytest_torchguard.shutdown.mailbox import FinishedRun, Mailbox, Outcome, RunInfo
 from pytest_torchguard.shutdown.replay import Replayer
@@ -70,6 +71,7 @@ class ExitVerdict:
             *stale_lines(stale),
             *fault_lines(new_faults, settings),
             *(printable(f"torchguard: an exit was not judged: {reason}") for reason in unseen),
+            *(most_memory(run) if any(map(_may_be_out_of_memory, outcomes)) else ()),
             _last_line(run, findings, failing),
         ):
             self._say(line)
@@ -130,6 +132,10 @@ def _why_unseen(who: str, mailbox: Mailbox, outcome: Outcome | None) -> str:
     if not outcome.recorded and outcome.status == outcome.manifest.status:
         return f"what {who} wrote to stderr at its exit could not be recorded"
     return ""
+
+
+def _may_be_out_of_memory(outcome: Outcome) -> bool:
+    return outcome.status == -signal.SIGKILL and not outcome.hung
 
 
 def _last_line(run: Run, findings: list[Finding], failing: list[Finding]) -> str:

@@ -6,7 +6,7 @@ import shutil
 import sys
 from typing import NoReturn
 
-from pytest_torchguard.shutdown.cut_short import report_cut_short
+from pytest_torchguard.shutdown.cut_short import CutShortReport
 from pytest_torchguard.shutdown.linux import GroupSignalDetector, InheritedSignals, become_parent
 from pytest_torchguard.shutdown.mailbox import FinishedRun, Mailbox, Outcome, RunInfo
 from pytest_torchguard.shutdown.supervisor import Supervisor, end_as
@@ -22,10 +22,11 @@ def watch(pid: int, path: str, inherited: InheritedSignals, detector: GroupSigna
     mailbox, supervisor = Mailbox(path), Supervisor(inherited)
     status = 3  # pytest's "internal error", in case the waiting itself fails
     try:
-        outcome = supervisor.wait(pid, mailbox, detector)
+        cut_short = CutShortReport(pid, mailbox, say)
+        outcome = supervisor.wait(pid, mailbox, detector, cut_short)
         status = outcome.status
         detector.stop()
-        status = _report(supervisor, mailbox, outcome)
+        status = _report(supervisor, mailbox, cut_short, outcome)
     except Exception as error:
         print(f"torchguard: switched off exit after a fault: {error!r}", file=sys.stderr, flush=True)
         info = mailbox.last("info")
@@ -35,7 +36,7 @@ def watch(pid: int, path: str, inherited: InheritedSignals, detector: GroupSigna
         end_as(status)
 
 
-def _report(supervisor: Supervisor, mailbox: Mailbox, outcome: Outcome) -> int:
+def _report(supervisor: Supervisor, mailbox: Mailbox, cut_short: CutShortReport, outcome: Outcome) -> int:
     """Say how pytest and its workers ended, and return the status to end with."""
     info: RunInfo | None = mailbox.last("info")
     finished: FinishedRun | None = mailbox.last("run")
@@ -43,8 +44,7 @@ def _report(supervisor: Supervisor, mailbox: Mailbox, outcome: Outcome) -> int:
         return outcome.status
     os.chdir(info.cwd)
     if finished is None or not mailbox.has("unconfigured"):
-        for line in report_cut_short(mailbox, info, outcome, supervisor.at_sigterm):
-            say(line)
+        cut_short.give(outcome)
     elif outcome.manifest and outcome.interrupted:
         say("torchguard: interpreter exit was not judged: a signal interrupted it")
     elif outcome.manifest:
