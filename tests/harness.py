@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -12,6 +13,8 @@ import sys
 import textwrap
 import xml.etree.ElementTree as ET
 from pathlib import Path
+
+import pytest
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 XDIST = ("-p", "xdist", "-n2", "--dist=loadfile")
@@ -26,6 +29,8 @@ def test_clean():
     assert True
 """
 ABORT_AT_EXIT = 'import ctypes; libc = ctypes.CDLL(None); libc["__cxa_atexit"](libc.abort, None, None)'
+# Not `importorskip`: pytester forgets the modules that a test imports, and a second import of pystack aborts.
+needs_pystack = pytest.mark.skipif(not importlib.util.find_spec("pystack"), reason="needs pystack")
 
 
 class Result:

@@ -1,5 +1,6 @@
 """Each private API that we use. One of these fails when a new release changes it."""
 
+import subprocess
 import sys
 import threading
 
@@ -7,6 +8,8 @@ import pytest
 from harness import XDIST
 
 from pytest_torchguard.plugin import internals
+from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.patching import Patches
 
 
 def test_running_config(pytestconfig):
@@ -61,6 +64,23 @@ def test_last_failed_file(suite):
     assert "test_fails" in internals.last_failed_file(suite.pytester.parseconfigure()).read_text()
 
 
+def test_positional_arguments(suite):
+    config = suite.pytester.parseconfigure("--rootdir", ".", ".", "-k", "a", "a")
+    assert internals.positional_arguments(config) == {2, 5}
+
+
+def test_before_timeout_fires():
+    pytest_timeout, patches, calls = pytest.importorskip("pytest_timeout"), Patches(Faults()), []
+    with pytest.MonkeyPatch.context() as fakes:
+        for name in "timeout_sigalrm", "timeout_timer":
+            fakes.setattr(pytest_timeout, name, lambda: calls.append("theirs"))
+        internals.before_timeout_fires(patches, lambda: calls.append("ours"))
+        pytest_timeout.timeout_sigalrm()
+        pytest_timeout.timeout_timer()
+        patches.undo()
+    assert calls == ["ours", "theirs"] * 2
+
+
 def test_report_gate(suite):
     config, seen = suite.pytester.parseconfigure("-pno:terminal"), []
 
@@ -96,6 +116,7 @@ def test_our_modules_are_not_rewritten(pytestconfig):
 def test_cpython_internals():
     assert threading._active[threading.get_ident()] is threading.current_thread()
     assert callable(threading._register_atexit)
+    assert isinstance(subprocess._args_from_interpreter_flags(), list)
     assert sys.modules["_frozen_importlib"]._ModuleLockManager("name")._name == "name"
     assert callable(sys.modules["_frozen_importlib"]._find_spec)
     assert "name" not in sys.modules["_frozen_importlib"]._module_locks

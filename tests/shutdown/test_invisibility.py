@@ -11,7 +11,7 @@ import sys
 import termios
 
 import pytest
-from harness import ABORT_AT_EXIT, LEAK
+from harness import ABORT_AT_EXIT, LEAK, XDIST
 
 WATCHED = "import os\nassert os.getpid() != os.getsid(0)\n"
 INTERNAL_ERROR = "def pytest_runtest_logfinish(): 1 / 0"
@@ -76,6 +76,16 @@ def test_run_goes_on_unwatched_with_its_signals_if_the_fork_fails(suite):
     result = suite.guarded("-pcrowded")
     assert result.status == 0
     assert "the watcher could not start: no room" in result.output
+
+
+@pytest.mark.parametrize("flags", [[], ["-pthreaded"], XDIST], ids=["fork", "new interpreter", "xdist"])
+def test_launcher_that_ignores_sigchld(suite, flags):
+    suite.write("import threading; T = threading.Timer(600, int); T.daemon = True; T.start()", "threaded.py")
+    suite.write("import signal\ndef test_it(): assert signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN")
+    ignore = "import os, sys; from signal import *; signal(SIGCHLD, SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
+    result = suite.command(sys.executable, "-c", ignore, *suite.pytest_command("--torchguard", *flags))
+    assert result.status == 0
+    assert "exit was clean" in result.output
 
 
 class Terminal:
