@@ -56,6 +56,7 @@ def speed(options):
         ("Those functions with 1,000 descriptors open", workloads.functions_with_descriptors()),
         ("2,000 empty cases of one function", workloads.empty()),
         ("Those cases with 1,000 descriptors open", workloads.with_descriptors()),
+        ("Those cases with torch imported and all state watched", workloads.with_all_state()),
         ("Tests heavy in `copy.deepcopy`", workloads.deepcopy()),
         ("Tests heavy in small tensors", workloads.tensors()),
         ("Tests that only `open` files", workloads.opens()),

@@ -23,6 +23,11 @@ def with_descriptors(count=2000):
     return suite(count, prelude=HOLD_DESCRIPTORS)
 
 
+def with_all_state(count=2000):
+    """Each module is imported that brings more state to watch."""
+    return suite(count, prelude="import resource, torch, torch._dynamo, torch._inductor.config")
+
+
 def deepcopy(count=1000):
     prelude = "import copy\nTREE = {str(n): [list(range(9)), {'a': (n, [])}] for n in range(200)}"
     return suite(count, "copy.deepcopy(TREE)", prelude)

@@ -1,7 +1,7 @@
 """What a row of the table has to provide: the access to one value, or to a family of values."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from pytest_torchguard.system.source_files import CodeOrigin
@@ -88,17 +88,17 @@ class Family:
 class Snapshot:
     """Tells which entries of a dict have changed. It compares by identity, so that it runs no code of a mock."""
 
-    def __init__(self, entries: Mapping[Any, object]) -> None:
+    def __init__(self, entries: dict[Any, object]) -> None:
         self._last = dict(entries)
-        self._keys = list(entries)
 
-    def update(self, entries: Mapping[Any, object]) -> list[tuple[Any, object]]:
+    def update(self, entries: dict[Any, object]) -> list[tuple[Any, object]]:
         """The key and the previous value of each entry that was added, replaced or removed. None stands for absent."""
         last = self._last
-        if list(entries) == self._keys and not any(map(operator.is_not, entries.values(), last.values())):
+        # A new key goes to the end, so there is no need to compare the others.
+        same_keys = len(entries) == len(last) and next(reversed(entries), None) == next(reversed(last), None)
+        if same_keys and not any(map(operator.is_not, entries.values(), last.values())):
             return []
         now = self._last = dict(entries)
-        self._keys = list(now)
         return [(key, last.get(key)) for key in {**last, **now} if last.get(key) is not now.get(key)]
 
 
