@@ -16,7 +16,8 @@ from pytest_torchguard.report.junit import has_been_written, write_junit
 from pytest_torchguard.report.message import printable, titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.shutdown.mailbox import FinishedRun, Mailbox, Outcome, RunInfo
-from pytest_torchguard.shutdown.stacks import ProcessStacks, Stack, parse_dump, read_processes, stack_lines
+from pytest_torchguard.shutdown.stacks import ProcessStacks, parse_dump, read_processes, stack_lines
+from pytest_torchguard.shutdown.tracing import Stack
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.source_files import SourceFiles
 

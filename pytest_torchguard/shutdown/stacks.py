@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import logging
 import os
 import re
 import time
@@ -12,16 +11,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_torchguard.report.message import printable
-from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
+from pytest_torchguard.shutdown.tracing import Stack, Unreadable, rank_argument, read_stacks
+from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 
 if TYPE_CHECKING:
     import psutil
 
-#: Innermost frame first.
-Stack = tuple[RawFrame, ...]
-
 _FRAMES_SHOWN = 30
-_NO_PYSTACK = "pystack is not installed: pip install 'pytest-torchguard[stacks]'"
 #: Code that is on every test's stack, and so says nothing about where a test is.
 _RUNNER = re.compile(r"/(_pytest|pytest|pluggy|xdist|execnet)/|/pytest(_timeout\.py)?$|runpy(>|\.py)$|^<string>$")
 #: The end of a file's path and a function in it, with the role of a process that runs that function.
@@ -64,63 +60,31 @@ def read_processes(pytest_pid: int, seconds: float) -> list[ProcessStacks]:
 
     deadline, found = time.monotonic() + seconds, []
     for process in sorted(psutil.Process().children(recursive=True), key=lambda each: each.pid != pytest_pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            command = process.cmdline() if os.access(f"/proc/{process.pid}/cmdline", os.R_OK) else []
-            is_a_watcher = any(f"from {__package__}." in word for word in command)
-            if process.status() == psutil.STATUS_ZOMBIE or is_a_watcher or cleans_up_shared_memory(command):
+        with contextlib.suppress(psutil.Error):
+            if process.status() == psutil.STATUS_ZOMBIE or _is_helper(process.cmdline()):
                 continue
-            in_time = time.monotonic() < deadline
-            stacks, rank, problem = _read_with_pystack(process.pid) if in_time else ([], None, "time ran out")
-            role = "pytest" if process.pid == pytest_pid else _role(process, stacks, rank)
-            found.append(ProcessStacks(f"{role} (pid {process.pid})", stacks, problem))
+            stacks, problem = [], "there was no time to read it"
+            try:
+                stacks = read_stacks(process.pid) if time.monotonic() < deadline else []
+            except Unreadable as error:
+                problem = str(error)
+            role = "pytest" if process.pid == pytest_pid else _role(process, stacks[0] if stacks else ())
+            found.append(ProcessStacks(f"{role} (pid {process.pid})", stacks, "" if stacks else problem))
     return found
 
 
-def _read_with_pystack(pid: int) -> tuple[list[Stack], str | None, str]:
-    """The stacks, the rank that the process was started with, and what went wrong."""
-    try:
-        from pystack.engine import get_process_threads
-    except ImportError:
-        return [], None, _NO_PYSTACK
-    logging.disable()  # pystack logs what it then raises
-    for attempts_left in 2, 1, 0:
-        try:
-            # Stopping the process would break off some of its system calls. A read may fail while it runs, though.
-            threads = get_process_threads(pid, stop_process=False, locals=True)
-            break
-        except Exception as error:
-            if not attempts_left:
-                return [], None, _why_unreadable(pid, error)
-    stacks, rank = [], None
-    for thread in sorted(threads, key=lambda each: each.tid != pid):
-        frames = list(thread.frames)
-        # A forked child's stack begins with the frames that its parent had at the fork.
-        starts = [index for index, frame in enumerate(frames) if frame.code.scope == "_bootstrap"]
-        frames = frames[starts[-1] + 1 :] if starts else frames
-        stacks.append(tuple((f.code.filename, f.code.location.lineno, f.code.scope) for f in reversed(frames)))
-        if starts and thread.tid == pid and len(frames) > 1:
-            target = frames[1]  # what `Process.run` has called
-            by_torch = target.code.filename.endswith("/torch/multiprocessing/spawn.py")
-            rank = target.arguments.get("i" if by_torch else "rank")
-    return stacks, rank, "" if stacks else "it runs no Python code"
+def _is_helper(command: list[str]) -> bool:
+    is_a_watcher = any(f"from {__package__}." in word for word in command)
+    return is_a_watcher or cleans_up_shared_memory(command)
 
 
-def _why_unreadable(pid: int, error: Exception) -> str:
-    try:
-        open(f"/proc/{pid}/mem", "rb").close()  # this takes the same right as tracing does
-    except PermissionError:
-        return "there is no right to trace it. See /proc/sys/kernel/yama/ptrace_scope, or add CAP_SYS_PTRACE"
-    except OSError:
-        return "it has ended"
-    return f"pystack can't read it: {str(error).partition(chr(10))[0]}"
-
-
-def _role(process: psutil.Process, stacks: list[Stack], rank: str | None) -> str:
-    for file, _, function in stacks[0] if stacks else ():
+def _role(process: psutil.Process, stack: Stack) -> str:
+    for file, _, function in stack:
         for (ending, known_function), role in _ROLES.items():
             if function == known_function and file.endswith(ending):
                 return role
-    rank = rank or _rank_from_launcher(process)
+    has_target = any(file.endswith("/multiprocessing/process.py") for file, _, _ in stack[-1:])
+    rank = (has_target and rank_argument(process.pid)) or _rank_from_launcher(process)
     return f"rank {rank}" if rank else process.name()
 
 
