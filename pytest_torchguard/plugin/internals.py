@@ -78,17 +78,22 @@ def positional_arguments(config: pytest.Config) -> set[int]:
 
 def before_timeout_fires(patches: Patches, observer: Callable[[], None]) -> None:
     """pytest-timeout has hooks for setting its timer, but none for when the timer goes off."""
+    module: Any = sys.modules.get("pytest_timeout")
+
+    def notify() -> None:
+        if not module.is_debugging():  # then it lets the test go on
+            observer()
 
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            patches.notify("stacks", observer)
+            patches.notify("stacks", notify)
             return original(*args, **kwargs)
 
         return wrapper
 
     for name in "timeout_sigalrm", "timeout_timer":
-        patches.wrap(sys.modules.get("pytest_timeout"), name, make_wrapper)
+        patches.wrap(module, name, make_wrapper)
 
 
 def extend_worker_exit_time(config: pytest.Config, seconds: float) -> None:

@@ -77,8 +77,10 @@ def test_before_timeout_fires():
         internals.before_timeout_fires(patches, lambda: calls.append("ours"))
         pytest_timeout.timeout_sigalrm()
         pytest_timeout.timeout_timer()
+        fakes.setattr(pytest_timeout, "SUPPRESS_TIMEOUT", True)  # as in pdb
+        pytest_timeout.timeout_sigalrm()
         patches.undo()
-    assert calls == ["ours", "theirs"] * 2
+    assert calls == ["ours", "theirs", "ours", "theirs", "theirs"]
 
 
 def test_report_gate(suite):
