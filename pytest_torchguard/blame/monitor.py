@@ -26,6 +26,7 @@ from pytest_torchguard.kinds.state import StateTracker
 from pytest_torchguard.model import Finding, Owner, State
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
+from pytest_torchguard.system.interpreter import check_private_names
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
@@ -54,6 +55,7 @@ class Monitor:
 
         with faults.contained(IMPORT_TRACKING):
             self.context.imports.install(self._import_begins)
+        check_private_names(self.context.imports)
         wanted = [kind for kind in KINDS.values() if kind.name not in options.kinds_off]
         needed = {name for kind in wanted for name in (kind.name, *kind.uses)}
         for kind in KINDS.values():

@@ -8,7 +8,7 @@ from pytest_torchguard.model import Fault
 
 
 class ExplainedFault(Exception):
-    """A fault whose message is complete as it stands, because it is about the project's code and not ours."""
+    """A fault whose message is complete as it stands, because it is not about our own code."""
 
 
 class Faults(dict[str, Fault]):

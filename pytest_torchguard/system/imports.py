@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.faults import ExplainedFault, Faults
 from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.unmocked import unmocked
 
@@ -98,7 +98,7 @@ class _Probe:
             for name in _PACKAGE, _MODULE:
                 sys.modules.pop(name, None)
         if self._steps != [(step, name) for name in (_PACKAGE, _MODULE) for step in ("begin", "run", "end")]:
-            raise RuntimeError(
+            raise ExplainedFault(
                 "this Python imports modules in a way that the plugin does not know, "
                 "so a leak can be missed in a test that imports a module for the first time"
             )
