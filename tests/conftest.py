@@ -1,10 +1,13 @@
 import importlib.util
+import sys
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 from harness import XDIST, Suite  # noqa: E402
+
+collect_ignore = [] if sys.platform == "linux" else ["shutdown", "kinds/cuda"]
 
 
 @pytest.fixture
@@ -20,3 +23,5 @@ def mode(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
         pytest.skip("needs torch")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")

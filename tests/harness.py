@@ -2,21 +2,24 @@
 
 import ast
 import contextlib
+import ctypes
 import importlib.util
 import json
 import os
 import re
-import select
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
+import psutil
 import pytest
 
 SCENARIOS = Path(__file__).parent / "scenarios"
+WINDOWS = sys.platform == "win32"
 XDIST = ("-p", "xdist", "-n2", "--dist=loadfile")
 
 LEAK = """
@@ -33,6 +36,29 @@ ABORT_AT_EXIT = 'import ctypes; libc = ctypes.CDLL(None); libc["__cxa_atexit"](l
 needs_pystack = pytest.mark.skipif(not importlib.util.find_spec("pystack"), reason="needs pystack")
 
 
+@contextlib.contextmanager
+def process_group(leader):
+    try:
+        yield
+    finally:
+        # SIGTERM lets multiprocessing's resource tracker live to unlink leaked segments.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader.pid, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def windows_job(leader):
+    """Windows has no group to signal, but a job holds a process and all that it starts."""
+    kernel32 = ctypes.WinDLL("kernel32")
+    job = kernel32.CreateJobObjectW(None, None)
+    try:
+        kernel32.AssignProcessToJobObject(job, int(leader._handle))
+        yield
+    finally:
+        kernel32.TerminateJobObject(job, 1)
+        kernel32.CloseHandle(job)
+
+
 class Result:
     def __init__(self, folder, status, output):
         self.folder = folder
@@ -41,7 +67,7 @@ class Result:
 
     @property
     def report(self):
-        return json.loads((self.folder / "report.json").read_text())
+        return json.loads((self.folder / "report.json").read_bytes())
 
     @property
     def findings(self):
@@ -78,6 +104,7 @@ class Suite:
         self.path = pytester.path
         self.setenv = monkeypatch.setenv
         self.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        self.setenv("PYTHONIOENCODING", "utf-8")
         self.setenv("COLUMNS", "100")
         for name in "GITHUB_ACTIONS", "CI", "FORCE_COLOR", "PY_COLORS", "PYTEST_XDIST_WORKER":
             monkeypatch.delenv(name, raising=False)
@@ -86,7 +113,7 @@ class Suite:
     def write(self, source, name="test_it.py"):
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
         return self
 
     def ini(self, text):
@@ -99,22 +126,24 @@ class Suite:
             options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **options}
             process = self.pytester.popen(command, start_new_session=True, **options)
         try:
-            yield process
+            with (windows_job if WINDOWS else process_group)(process):
+                yield process
         finally:
-            # SIGTERM lets multiprocessing's resource tracker live to unlink leaked segments.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
             process.wait(60)
 
     def finish(self, process):
         status = process.wait(240)
-        output = (self.path / "output.txt").read_text(errors="replace")
+        output = (self.path / "output.txt").read_text("utf-8", errors="replace")
         print(output)
         return Result(self.path, status, output)
 
     def await_end(self, pid):
-        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as handle:
-            assert select.select([handle], [], [], 60)[0], f"process {pid} is still running"
+        """An orphan stays a zombie until init waits for it, which in a container may be never."""
+        deadline = time.monotonic() + 60
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"process {pid} is still running"
+                time.sleep(0.01)  # some builds of Python have no os.pidfd_open
 
     def command(self, *command, **options):
         with self.started(*command, **options) as process:

@@ -18,9 +18,10 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from pytest_torchguard.system.backend import is_path, is_segment
 from pytest_torchguard.system.limits import descriptor_limit
 from pytest_torchguard.system.patching import Call, forward
-from pytest_torchguard.system.sockets import socket_address
+from pytest_torchguard.system.sockets import opens_a_socket, socket_address
 from pytest_torchguard.system.unmocked import Identity, file_identity
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
@@ -57,7 +58,10 @@ class Openings:
             patches.after("fd", os, name, lambda fd, *args, **kwargs: self._record(fd))
         for name in "pipe", "pipe2", "openpty":
             patches.after("fd", os, name, lambda fds, *args: self._record(*fds))
-        patches.after("fd", socket.socket, "__init__", self._record_socket)
+        if sys.platform == "win32":
+            patches.after("fd", sys.modules["msvcrt"], "open_osfhandle", lambda fd, *args: self._record(fd))
+        else:
+            patches.after("fd", socket.socket, "__init__", self._record_socket)
         if hasattr(selectors.DefaultSelector, "fileno"):
             patches.after("fd", selectors.DefaultSelector, "__init__", self._record_selector)
         context.imports.when_loaded("fd", "_posixshmem", self._patch_shm_open)
@@ -108,8 +112,12 @@ class Openings:
     def _record_selector(self, result: None, selector: Any) -> None:
         self._record(selector.fileno())
 
-    def _record_socket(self, result: None, sock: socket.socket, *args: object, **kwargs: object) -> None:
-        self._record_wrapper(sock.fileno(), sock)
+    def _record_socket(self, result: None, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+        fd, creation = sock.fileno(), self._context.creation()
+        if opens_a_socket(creation.stack, *args, **kwargs):
+            self.recorded[fd] = creation, file_identity(fd), weakref.ref(sock)
+        else:
+            self._record_wrapper(fd, sock)
 
     def _wrap_dup2(self, dup2: Call) -> Call:
         def wrapper(fd: int, fd2: int, inheritable: bool = True) -> Any:
@@ -161,14 +169,13 @@ class OpenDescriptor(Tracked):
         self._warn_reason = warn_reason
         self.creation = creation
         self.target = tracker.context.system.target(fd)
-        self.kind = "shm" if self.target.startswith("/dev/shm/") else "fd"
+        self.kind = "shm" if is_segment(self.target) else "fd"
 
     def alive(self) -> bool:
         # `is`, because the tuple is replaced whenever the number is opened again, even for the same file.
         return self._known.get(self._fd) is self._identity and file_identity(self._fd) == self._identity
 
     def address(self) -> str:
-        """Empty unless it is a socket that is bound or connected."""
         return socket_address(self._fd) if self.target.startswith("socket:") else ""
 
     def describe(self) -> Description:
@@ -189,7 +196,7 @@ class OpenDescriptor(Tracked):
         return Description(name, subject, noun, "still open", label, prefix, warn_reason=self._warn_reason)
 
     def may_end(self, threads_at_work: bool) -> bool:
-        native_thread_may_close = self._native and not self.target.startswith("/")
+        native_thread_may_close = self._native and not is_path(self.target)
         return native_thread_may_close or threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
@@ -260,7 +267,7 @@ class Descriptors(Tracker):
         driver_started = any(target.startswith("/dev/nvidia") for target in targets.values())
         singleton_started = context.native.take_singleton_start() or driver_started
         for fd, target in targets.items():
-            is_file = target.startswith("/")
+            is_file = is_path(target)
             name = socket_address(fd) if target.startswith("socket:") else target
             is_shared_tensor = target.startswith("/dev/shm/torch_")  # the shm tracker reports those
             if is_singleton(name) or is_shared_tensor or (singleton_started and not is_file):
@@ -272,6 +279,22 @@ class Descriptors(Tracker):
             elif len(new) > unexplained or context.other_owners_have_threads():
                 warn_reason = "native code opened it, and it may belong to another test"
             yield OpenDescriptor(self, fd, creation, native=True, warn_reason=warn_reason)
+
+
+class DescriptorsAndHandles(Descriptors):
+    """For Windows, where a socket has no descriptor."""
+
+    def __init__(self, context: TrackerContext) -> None:
+        from pytest_torchguard.tracking.windows_handles import Handles  # it can't be imported elsewhere
+
+        super().__init__(context)
+        self._handles = Handles(context)
+
+    def level(self) -> int:
+        return super().level() + self._handles.level()
+
+    def poll(self) -> Iterable[Tracked]:
+        return [*super().poll(), *self._handles.poll()]
 
 
 def _is_open(wrapper: weakref.ref[Any] | None) -> bool:
@@ -290,7 +313,7 @@ def _explain_no_descriptors(failure: Failure) -> Iterator[str]:
 def _explain_port_in_use(failure: Failure) -> Iterator[str]:
     yield "Something still listens on this port."
     numbers = set(re.findall(r"\d+", failure.text))
-    sockets = [(item, address) for item in failure.alive(OpenDescriptor) if ":" in (address := item.address())]
+    sockets = [(item, address) for item in failure.alive(Tracked) if ":" in (address := item.address())]
     named = [(item, address) for item, address in sockets if address.rpartition(":")[2] in numbers]
     lines = (f"{address} is held by {failure.owner_and_line(item)}." for item, address in named or sockets)
     yield from list(dict.fromkeys(lines))[:MOST_CAUSES]
@@ -298,7 +321,7 @@ def _explain_port_in_use(failure: Failure) -> Iterator[str]:
 
 KIND = Kind(
     "fd",
-    Descriptors,
+    DescriptorsAndHandles if sys.platform == "win32" else Descriptors,
     uses=("thread", "distributed"),
     action="opened",
     timeline_title="Descriptors",
@@ -320,11 +343,11 @@ KIND = Kind(
             "event_loop",
             "event loop",
             "Call loop.close(), or use asyncio.run().",
-            ("asyncio.selector_events:__init__",),
+            ("asyncio.selector_events:__init__", "asyncio.proactor_events:__init__"),
         ),
     ),
     explanations=(
         Explanation(r"Too many open files|received 0 items of ancdata", _explain_no_descriptors),
-        Explanation(r"(?i)address already in use", _explain_port_in_use),
+        Explanation(r"(?i)address already in use|WinError 10048", _explain_port_in_use),
     ),
 )

@@ -22,9 +22,12 @@ class LiveProcess(Tracked):
     kind = "process"
     rank = Rank.PROCESS
 
-    def __init__(self, context: TrackerContext, pid: int, started_by: float, creation: Creation) -> None:
+    def __init__(
+        self, context: TrackerContext, pid: int, started_by: float, creation: Creation, *, is_orphan: bool = False
+    ) -> None:
         self._context = context
         self._pid = pid
+        self._is_orphan = is_orphan
         #: A process that has this pid and began later is another one.
         self._started_by = started_by
         self.creation = creation
@@ -48,7 +51,7 @@ class LiveProcess(Tracked):
         # A forked Process has our own command line, which says nothing.
         name = composite.attributes().get("_name") if composite else None
         label = f"pid {pid}: {name or command}"
-        if info and info.parent == self._context.options.reaper:
+        if self._is_orphan or (info and info.parent == self._context.options.reaper):
             return Description(command, "orphan", "detached process", "still running", label)
         children = len(system.children_of(pid))
         details = (("parent of", counted(children, "more process")),) if children else ()
@@ -89,10 +92,14 @@ class Processes(Tracker):
         patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
         for package in "multiprocessing", "multiprocess":
             context.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
+            context.imports.when_loaded("process", f"{package}.popen_spawn_win32", self._patch_windows_spawn)
             context.imports.when_loaded("process", f"{package}.util", self._patch_spawn)
 
     def _patch_fork_server(self, popen_forkserver: Any) -> None:
         self.context.patches.after("process", popen_forkserver.Popen, "_launch", self._record_popen)
+
+    def _patch_windows_spawn(self, popen_spawn_win32: Any) -> None:
+        self.context.patches.after("process", popen_spawn_win32.Popen, "__init__", self._record_popen)
 
     def _patch_spawn(self, util: Any) -> None:
         self.context.patches.after("process", util, "spawnv_passfds", lambda pid, *args: self._record(pid))
@@ -119,6 +126,7 @@ class Processes(Tracker):
 
     def _record_popen(self, result: None, popen: Any, *args: object, **kwargs: object) -> None:
         if isinstance(popen.pid, int):  # not under a mock
+            self.context.system.note_child(popen)
             self._record(popen.pid)
 
     def _record(self, pid: int) -> None:
@@ -140,8 +148,7 @@ class Processes(Tracker):
             self._elsewhere.add(pid)
 
     def _list_orphans(self) -> list[int]:
-        reaper = self.context.options.reaper
-        return self.context.system.children_of(reaper) if reaper else []
+        return self.context.system.orphans(self.context.options.reaper)
 
     def level(self) -> int:
         return sum(1 + len(self.context.system.children_of(pid)) for pid in self._children | self._elsewhere)
@@ -176,7 +183,9 @@ class Processes(Tracker):
                 continue
             for time, creation in reversed(self._starts.copy()):
                 if creation.scope is context.current and time <= info.started:
-                    yield LiveProcess(context, pid, info.started, Creation(creation.scope, creation.stack))
+                    yield LiveProcess(
+                        context, pid, info.started, Creation(creation.scope, creation.stack), is_orphan=True
+                    )
                     break
 
 

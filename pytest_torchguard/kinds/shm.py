@@ -3,6 +3,7 @@
 Only this process's own calls count. A listing of /dev/shm would show other xdist workers' files.
 """
 
+import functools
 import mmap
 import os
 import sys
@@ -18,6 +19,7 @@ from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.windows_memory import MappedFile, patch_shared_memory
 
 __tracebackhide__ = True
 
@@ -69,15 +71,19 @@ class SharedTensor(Shared):
 class SharedMemory(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
-        self._made: list[Shared] = []
+        self._made: list[Tracked] = []
         self._prune_at = 1024
-        self._live: list[Shared] = []
+        self._live: list[Tracked] = []
         self._patch_mmap()
         context.imports.when_loaded("shm", "_posixshmem", self._patch_segments)
         context.imports.when_loaded("shm", "multiprocessing.synchronize", self._patch_semaphores)
         context.imports.when_loaded("shm", "torch", self._patch_torch)
+        if sys.platform == "win32":
+            patch = functools.partial(patch_shared_memory, context, self._add)
+            for package in "multiprocessing", "multiprocess":
+                context.imports.when_loaded("shm", f"{package}.shared_memory", patch)
 
-    def _add(self, shared: Shared) -> None:
+    def _add(self, shared: Tracked) -> None:
         self._made.append(shared)
         if len(self._made) >= self._prune_at:  # an epoch can receive millions of batches
             count = len(self._made)
@@ -162,24 +168,30 @@ class SharedMemory(Tracker):
 
             def __new__(cls, *args: Any, **kwargs: Any) -> Any:
                 made = original if cls is Mmap else cls
-                if (args[0] if args else kwargs.get("fileno")) != -1:
+                fd = args[0] if args else kwargs.get("fileno")
+                if fd != -1:
                     with context.native.attributing(lambda fd: context.creation()):  # mmap duplicates the descriptor
-                        return original.__new__(made, *args, **kwargs)
+                        mapping = original.__new__(made, *args, **kwargs)
+                    if sys.platform == "win32" and kwargs.get("trackfd", True):
+                        context.patches.notify("shm", record_file, mapping, fd)
+                    return mapping
                 mapping = original.__new__(made, *args, **kwargs)
                 context.patches.notify("shm", record, mapping, *args, **kwargs)
                 return mapping
 
+        def record_file(mapping: mmap.mmap, fd: int) -> None:
+            self._add(MappedFile(mapping, context.system.target(fd), context.creation()))
+
         def record(mapping: mmap.mmap, *args: Any, **kwargs: Any) -> None:
+            creation = context.creation()
+            if creation.composite and creation.composite.type is _BLOCK:
+                return  # on Windows a SharedMemory is such a mapping, and is tracked as a whole
             flags = args[2] if len(args) > 2 else kwargs.get("flags", 0)
             private = isinstance(flags, int) and flags & getattr(mmap, "MAP_PRIVATE", 0)
             if not private and kwargs.get("access") != mmap.ACCESS_COPY:
                 ref = weakref.ref(mapping)
                 description = Description("anonymous", "mapping", "shared mapping", "still open", size=len(mapping))
-                self._add(
-                    SharedObject(
-                        context.creation(), description, lambda: not getattr(ref(), "closed", True), id(mapping)
-                    )
-                )
+                self._add(SharedObject(creation, description, lambda: not getattr(ref(), "closed", True), id(mapping)))
 
         Mmap.__name__ = Mmap.__qualname__ = Mmap.__module__ = "mmap"
         context.patches.set(mmap, "mmap", Mmap)
@@ -193,6 +205,7 @@ def _explain_no_shared_memory(failure: Failure) -> Iterator[str]:
 
 
 _UNLINK = "Call block.close(), and block.unlink() where it was created."
+_BLOCK = CompositeType("shared_memory", "SharedMemory", _UNLINK, ("multiprocess*.shared_memory:__init__",))
 _NO_SPACE = r"(?i)bus error|(shared memory|/torch_|/psm_|/dev/shm).*No space left|unable to write to file </torch_"
 
 KIND = Kind(
@@ -209,6 +222,6 @@ KIND = Kind(
         "mapping": "Use `with mmap(...) as mapping:`, or call mapping.close().",
         "unread_batch": "Run the iterator to its end, or use the file_descriptor sharing strategy.",
     },
-    composites=(CompositeType("shared_memory", "SharedMemory", _UNLINK, ("multiprocess*.shared_memory:__init__",)),),
+    composites=(_BLOCK,),
     explanations=(Explanation(_NO_SPACE, _explain_no_shared_memory),),
 )

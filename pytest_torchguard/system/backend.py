@@ -1,6 +1,9 @@
 """What the trackers need to know from the operating system."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+#: The target of a shared memory segment's descriptor, where the system does not tell its name.
+UNNAMED_SEGMENT = "anon_inode:[shared memory]"
 
 
 class ProcessInfo(NamedTuple):
@@ -19,12 +22,18 @@ class Backend(Protocol):
     def descriptors(self) -> set[int]: ...
 
     def target(self, fd: int) -> str:
-        """A path, `pipe:[...]`, `socket:[...]` or `anon_inode:...`."""
+        """A path with forward slashes, `pipe:[...]`, `socket:[...]` or `anon_inode:...`."""
+
+    def note_child(self, popen: Any) -> None:
+        """Python has started a process. `popen` has its `pid`, and gets a `returncode` once it is waited for."""
 
     def children(self) -> list[int]:
         """The children of this process. It may leave out those that another thread started."""
 
     def children_of(self, pid: int) -> list[int]: ...
+
+    def orphans(self, reaper: int | None) -> list[int]:
+        """Descendants whose parent has ended. `reaper` is the pid of the process that adopts them, if any does."""
 
     def process(self, pid: int) -> ProcessInfo | None: ...
 
@@ -37,3 +46,11 @@ class Backend(Protocol):
         """The paths of the shared memory files with these prefixes that this process has not mapped."""
 
     def close(self) -> None: ...
+
+
+def is_path(target: str) -> bool:
+    return target.startswith("/") or target[1:3] == ":/"
+
+
+def is_segment(target: str) -> bool:
+    return target.startswith("/dev/shm/") or target == UNNAMED_SEGMENT

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pytest_torchguard.system.backend import ProcessInfo
 from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
@@ -66,6 +66,9 @@ class Linux:
         except OSError:
             return ""
 
+    def note_child(self, popen: Any) -> None:
+        pass
+
     def children(self) -> list[int]:
         with contextlib.suppress(OSError):  # a test has closed it
             if self._intact and not unmocked.pread(self._children.fd, 1, 0):
@@ -74,6 +77,9 @@ class Linux:
 
     def children_of(self, pid: int) -> list[int]:
         return list(map(int, self._process_file(pid, f"task/{pid}/children").split()))
+
+    def orphans(self, reaper: int | None) -> list[int]:
+        return self.children_of(reaper) if reaper else []
 
     def _process_file(self, pid: int, name: str) -> bytes:
         try:

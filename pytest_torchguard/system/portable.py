@@ -1,33 +1,47 @@
-"""The back end for systems without /proc, which asks psutil."""
+"""The back end for macOS and other systems without /proc. It lists /dev/fd, and asks psutil about processes."""
 
 import contextlib
+import os
 import stat
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import psutil
 
-from pytest_torchguard.system.backend import ProcessInfo
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.backend import UNNAMED_SEGMENT, ProcessInfo
+from pytest_torchguard.system.unmocked import file_identity, unmocked
 
-# psutil's start time is the boot time, cut to a second, plus whole clock ticks.
-_ROUNDING = 1.1
+# On Linux, psutil's start time is the boot time, cut to a second, plus whole clock ticks. Elsewhere it is exact
+# but for one tick, and a wide margin would take a reused pid for the process that had it before.
+_ROUNDING = 1.1 if sys.platform == "linux" else 0.02
+# psutil passes on the OS errors that it does not know, as when a process is in the middle of starting.
+_UNANSWERED = psutil.Error, OSError
+_MACOS_LONGEST_PATH = 1024
 
 
 class Portable:
-    blind_spots = "pipes made by native code, prefetched batch files"
+    blind_spots = "orphans, prefetched batch files"
 
     def __init__(self) -> None:
         self._process_type = psutil.Process  # kept, because a test may replace it
         self._me = psutil.Process()
+        self._started = self._me.create_time()
+        self._children: list[int] = []
 
     def close(self) -> None:
         pass
 
     def count_descriptors(self) -> int:
-        return self._me.num_fds() if hasattr(self._me, "num_fds") else len(self.descriptors())
+        return self._me.num_fds()
 
     def descriptors(self) -> set[int]:
-        files = {file.fd for file in self._me.open_files()}
-        return (files | {socket.fd for socket in self._me.net_connections("all")}) - {-1}
+        """psutil would list only sockets, and regular files that still have a name."""
+        with contextlib.suppress(OSError):  # a test has used up every descriptor
+            listed = set(map(int, unmocked.listdir("/dev/fd")))
+            if len(listed) > 3:  # the BSDs list only the standard streams
+                return listed
+        return numbers_in_use(lambda fd: file_identity(fd) is not None)
 
     def target(self, fd: int) -> str:
         try:
@@ -36,36 +50,75 @@ class Portable:
             return ""
         if stat.S_ISSOCK(status.st_mode):
             return f"socket:[{status.st_ino}]"
-        if stat.S_ISFIFO(status.st_mode):
+        if stat.S_ISFIFO(status.st_mode):  # on macOS, a kqueue too
             return f"pipe:[{status.st_ino}]"
-        return next((file.path for file in self._me.open_files() if file.fd == fd), f"descriptor {fd}")
+        return self._path(fd, status) or f"anon_inode:[{status.st_ino}]"
+
+    def _path(self, fd: int, status: os.stat_result) -> str:
+        try:
+            if unmocked.F_GETPATH is None:
+                return next((file.path for file in self._me.open_files() if file.fd == fd), "")
+            answer = unmocked.fcntl(fd, unmocked.F_GETPATH, bytes(_MACOS_LONGEST_PATH))
+        except _UNANSWERED:
+            # On macOS, a shared memory segment is the one thing that has neither a path nor a file type.
+            return "" if stat.S_IFMT(status.st_mode) else UNNAMED_SEGMENT
+        return os.fsdecode(answer.partition(b"\0")[0])
+
+    def note_child(self, popen: Any) -> None:
+        pass
 
     def children(self) -> list[int]:
-        return self.children_of(self._me.pid)
+        # If there is no answer, repeat the last. After an empty one, the next test would be blamed for old children.
+        with contextlib.suppress(*_UNANSWERED):
+            self._children = [child.pid for child in self._me.children()]
+        return self._children
 
     def children_of(self, pid: int) -> list[int]:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNANSWERED):
             return [child.pid for child in self._process_type(pid).children()]
         return []
 
+    def orphans(self, reaper: int | None) -> list[int]:
+        return []
+
     def process(self, pid: int) -> ProcessInfo | None:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNANSWERED):
             process = self._process_type(pid)
-            zombie = process.status() == psutil.STATUS_ZOMBIE
-            return ProcessInfo(process.create_time(), zombie, process.ppid())
+            return ProcessInfo(process.create_time(), self._is_zombie(process), process.ppid())
         return None
 
+    def _is_zombie(self, process: psutil.Process) -> bool:
+        return process.status() == psutil.STATUS_ZOMBIE
+
     def command(self, pid: int) -> str:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNANSWERED):
             process = self._process_type(pid)
-            with contextlib.suppress(psutil.ZombieProcess):
+            with contextlib.suppress(*_UNANSWERED):  # a zombie, or another user's process
                 return " ".join(process.cmdline())
             return process.name()
         return ""
 
     def now(self) -> tuple[float, float]:
+        # Once the system's clock has been set, psutil shifts every start time. Our own shows by how much.
+        me = self.process(self._me.pid) if sys.platform != "win32" else None
+        margin = _ROUNDING + (abs(me.started - self._started) if me else 0)
         now = unmocked.time()
-        return now - _ROUNDING, now + _ROUNDING
+        return now - margin, now + margin
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         return []
+
+
+def numbers_in_use(is_used: Callable[[int], bool], *, step: int = 1, gap: int = 64, known: int = 0) -> set[int]:
+    """Descriptors and handles are given out from the low numbers up, so they can be found without a listing.
+
+    Each number is tried until `known` is passed and `gap` in a row are unused.
+    """
+    found: set[int] = set()
+    number, last = 0, known
+    while number <= last + gap * step:
+        if is_used(number):
+            found.add(number)
+            last = max(last, number)
+        number += step
+    return found

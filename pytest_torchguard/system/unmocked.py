@@ -29,6 +29,10 @@ class _Calls:
         self.get_ident = threading.get_ident
         self.threads = threading.enumerate
         if os.name == "posix":
+            import fcntl
+
+            self.fcntl = fcntl.fcntl
+            self.F_GETPATH: int | None = getattr(fcntl, "F_GETPATH", None)  # only macOS has it
             self.pread = os.pread
             self.clock_gettime = time.clock_gettime
         if hasattr(os, "waitid"):

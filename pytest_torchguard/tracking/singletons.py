@@ -38,6 +38,7 @@ SINGLETONS = (
     Singleton("torch keeps addr2line running to name C++ frames", seen_as=("*addr2line -C -f -e *",)),
     Singleton("the CUDA driver keeps its devices open", seen_as=("/dev/nvidia*",)),
     Singleton("native libraries keep a source of randomness open", seen_as=("/dev/urandom", "/dev/random")),
+    Singleton("Windows starts a host process for each console", seen_as=("*conhost.exe*",)),
     Singleton("tqdm keeps one monitor thread and one lock", made_by=("tqdm._monitor:*", "tqdm.std:create_mp_lock")),
     Singleton("matplotlib keeps a bounded cache of open fonts", made_by=("matplotlib.font_manager:_get_font",)),
     Singleton("fsspec keeps one I/O thread and its loop", made_by=("fsspec.asyn:get_loop",)),

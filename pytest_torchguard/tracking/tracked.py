@@ -172,6 +172,10 @@ class Tracked:
         """How to recognise the Python objects that keep it alive. See `handles.py`."""
         return ()
 
+    def address(self) -> str:
+        """Empty unless it is a socket that is bound or connected."""
+        return ""
+
     def claims(self, other: Tracked) -> bool:
         """Whether `other` is a part of this, as a socket is of its process group. Only asked of rank OBJECT."""
         return False

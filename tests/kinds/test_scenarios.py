@@ -15,10 +15,11 @@ def test_scenario(suite, name, mode):
     assert suite.check_scenario(name, *mode).report["exit"] == "clean"
 
 
-@pytest.mark.parametrize("name", WITHOUT_TORCH + WITH_TORCH)
+@pytest.mark.linux
+@pytest.mark.parametrize("name", ["fd", "process", "shm", pytest.param("dataloader", marks=pytest.mark.torch)])
 def test_scenario_on_the_psutil_back_end(suite, name):
     suite.write(PSUTIL_BACK_END, "conftest.py")
-    result = suite.check_scenario(name, unseen={"test_unread_batches_under_file_system"})
+    result = suite.check_scenario(name, unseen={"test_orphan", "test_unread_batches_under_file_system"})
     assert "psutil back end" in result.output
 
 

@@ -113,7 +113,7 @@ class SignalHandlers(Family):
         signal = self.module
         # The public functions convert each handler to an enum, which takes twenty times as long.
         self._get, self._set = signal._signal.getsignal, signal._signal.signal
-        self._numbers = sorted(map(int, signal.Signals))
+        self._numbers = sorted(map(int, signal.valid_signals() & set(signal.Signals)))
         self._snapshot = Snapshot(self._entries())
         self.context.patches.after("state", signal, "signal", self._was_set)
 
