@@ -74,6 +74,10 @@ class Finding:
     accepted_by: Literal["rule", "baseline", "update"] | None = None
     #: Whether it only warns because its owner has failed for another reason.
     failed_anyway: bool = False
+    #: The owner's own line, if the origin is in a helper that this line called.
+    called_from: Frame | None = None
+    #: A glob that matches the names of its resources in every run, if there is one.
+    name_glob: str = ""
     #: How many bytes it keeps, if that is known.
     size: int = 0
     #: The slot that each of its leaks fills, and None for those in no cache. Empty if that was not looked for.

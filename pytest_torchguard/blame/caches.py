@@ -19,9 +19,9 @@ from types import CodeType, FunctionType
 from pytest_torchguard.blame.conditions import conditions_at
 from pytest_torchguard.blame.groups import Leak
 from pytest_torchguard.blame.heap import is_a
-from pytest_torchguard.blame.holders import LRU_CACHE, Step
+from pytest_torchguard.blame.paths import LRU_CACHE, Step
 from pytest_torchguard.model import CacheSlot
-from pytest_torchguard.system.source_files import RawFrame, SourceFiles
+from pytest_torchguard.system.source_files import RawFrame, SourceFiles, is_inside
 from pytest_torchguard.tracking.handles import attributes
 
 _UNNAMED = "..."
@@ -30,7 +30,7 @@ _UNNAMED = "..."
 def cache_slot(leak: Leak, steps: Sequence[Step], own_code: CodeType | None, sources: SourceFiles) -> CacheSlot | None:
     """The place in a cache that the leak fills, if any. `steps` lead to it from a global, and may be unknown."""
     # No other test runs the owner's own code. Comprehensions are left out, because Python 3.12 gives them no frame.
-    shared = [frame for frame in leak.stack if not _is_inside(frame, own_code) and not frame[2].endswith("comp>")]
+    shared = [frame for frame in leak.stack if not is_inside(frame, own_code) and not frame[2].endswith("comp>")]
     if found := _on_the_path(leak, shared, steps):
         frame, slot_steps = found
         name = "".join(_text(step, sources) for step in slot_steps)
@@ -42,13 +42,6 @@ def cache_slot(leak: Leak, steps: Sequence[Step], own_code: CodeType | None, sou
             name = f"{frame[2]}()" if conditions.runs_once else min(conditions.filled_globals)
             return CacheSlot(sources.frames([frame])[0], name)
     return None
-
-
-def _is_inside(frame: RawFrame, code: CodeType | None) -> bool:
-    """Whether the frame's line is in this function, or in one nested in it."""
-    if code is None or code.co_filename != frame[0]:
-        return False
-    return code.co_firstlineno <= frame[1] <= max(line or 0 for _, _, line in code.co_lines())
 
 
 def _on_the_path(leak: Leak, shared: list[RawFrame], steps: Sequence[Step]) -> tuple[RawFrame, Sequence[Step]] | None:
@@ -75,7 +68,7 @@ def _call_made_by(cache: object, frames: list[RawFrame]) -> RawFrame | None:
     if type(cache) is collections.defaultdict:
         function = cache.default_factory
     code = function.__code__ if type(function) is FunctionType else None
-    return next((frame for frame in reversed(frames) if _is_inside(frame, code)), None)
+    return next((frame for frame in reversed(frames) if is_inside(frame, code)), None)
 
 
 def _text(step: Step, sources: SourceFiles) -> str:

@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 from pytest_torchguard.blame.caches import cache_slot
 from pytest_torchguard.blame.groups import Group, Leak
-from pytest_torchguard.blame.holders import Holder, find_holder
+from pytest_torchguard.blame.holders import Holder, find_holders, holders_of
+from pytest_torchguard.blame.native_objects import new_in_user_globals
 from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.blame.roots import user_globals
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, CacheSlot, Finding, Severity, counted, in_bytes
-from pytest_torchguard.system.source_files import SourceFiles
+from pytest_torchguard.system.source_files import SourceFiles, is_inside
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
 
 _LABELS_SHOWN = 4
+_HOLDERS_SHOWN = 5
 _LABEL_WIDTH = 160
 _HOLDER_SEARCH = "kept by"
 
@@ -52,15 +55,23 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
         if not finding.accepted_by and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
             with context.faults.contained(_HOLDER_SEARCH):
                 # Ask again, because the baseline may accept the cache that holds it.
-                finding = options.decide(_with_holder(worded, same, scope, context.sources))
+                finding = options.decide(_with_holders(worded, same, scope, context))
         reported.append(Reported(finding, [part for leak in same for part in leak.group.parts]))
     return reported
+
+
+def _find_holders(leaks: list[Leak], context: TrackerContext) -> list[Holder]:
+    first, sources = leaks[0], context.sources
+    holders = [] if first.group.unheld else find_holders([leak.group for leak in leaks], sources)
+    if not holders and first.group.lead.native and not first.note_reason:
+        return holders_of(new_in_user_globals(context), [user_globals(sources)])
+    return holders
 
 
 def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
     first, leads = leaks[0], [description for leak in leaks for description in leak.leads]
     kind, lead = KINDS[first.kind], leads[0]
-    fix, warn_reason, holder = lead.fix or kind.advice[lead.subject], lead.warn_reason, None
+    fix, warn_reason, holder = lead.fix or kind.advice[lead.subject], first.warn_reason or lead.warn_reason, None
     if first.ended_by == "collection":
         fix = f"Break the cycle, or let go of it by hand. {fix}"
         warn_reason = "only a garbage collection stops it, because it is in a reference cycle"
@@ -71,23 +82,30 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
     details = list(lead.details)
     if others := collections.Counter(noun for leak in leaks for noun in leak.other_parts):
         details.append(("also holds", ", ".join(counted(count, noun) for noun, count in others.most_common())))
-    severity: Severity = "note" if lead.note_reason else "warn" if warn_reason else "fail"
+    note_reason = lead.note_reason or first.note_reason
+    severity: Severity = "note" if note_reason else "warn" if warn_reason else "fail"
     if severity != "fail":
-        details.append((ONLY_A_NOTE, lead.note_reason) if lead.note_reason else (ONLY_WARNS, warn_reason))
+        details.append((ONLY_A_NOTE, note_reason) if note_reason else (ONLY_WARNS, warn_reason))
+    origin, stack = sources.origin(first.stack), sources.frames(first.stack)
+    owners_frames = sources.frames(frame for frame in first.stack if is_inside(frame, scope.code))
+    called_from = owners_frames[0] if owners_frames and owners_frames[0] != origin else None
+    globs = {each.name_glob for each in leads}
     return Finding(
         kind=kind.name,
         severity=severity,
         owner=scope.owner,
         summary=_summary(leads),
         subject=lead.subject,
-        origin=sources.origin(first.stack),
-        stack=sources.frames(first.stack),
+        origin=origin,
+        stack=stack,
         resources=tuple(resource for leak in leaks for resource in leak.resources),
         holder=holder,
         details=tuple(details),
         fix=fix,
         action=lead.action or kind.action,
         secret=lead.secret,
+        called_from=called_from,
+        name_glob=globs.pop() if len(globs) == 1 else "",
         size=sum(each.size for each in leads),
         first_owner=first.group.lead.creation.first_owner if first.group.parts else None,
     )
@@ -117,25 +135,31 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _LABEL_WIDTH else f"{label[:half]}...{label[-half:]}"
 
 
-def _with_holder(finding: Finding, leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
-    holder = find_holder(leaks[0].group, sources)
-    slots = _cache_slots(leaks, holder, scope, sources)
+def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> Finding:
+    holders = _find_holders(leaks, context)
+    slots = _cache_slots(leaks, holders, scope, context.sources)
     finding = replace(finding, cache_slots=slots, filled_at=slots[0] and slots[0].frame)
-    if holder and holder.cache:
-        fix = f"Call {holder.cache}.cache_clear(), or use a fixture and no cache. {finding.fix}"
-        finding = replace(finding, fix=fix)
-    return replace(finding, holder=holder.path) if holder else finding
+    if not holders:
+        return finding
+    paths = [holder.path for holder in holders[:_HOLDERS_SHOWN]]
+    fix, details = finding.fix, finding.details
+    if caches := [f"{path.cache}.cache_clear()" for path in paths if path.cache]:
+        fix = f"Call {' and '.join(caches)}, or use a fixture and no cache. {fix}"
+    if others := [path.text for path in paths[1:]]:
+        others += [counted(len(holders) - len(paths), "more holder")] if len(holders) > len(paths) else []
+        details = (("and by", "\n".join(others)), *details)
+    return replace(finding, holder=paths[0].text, fix=fix, details=details)
 
 
 def _cache_slots(
-    leaks: list[Leak], first_holder: Holder | None, scope: OwnerScope, sources: SourceFiles
+    leaks: list[Leak], holders: list[Holder], scope: OwnerScope, sources: SourceFiles
 ) -> tuple[CacheSlot | None, ...]:
     """One line may fill several slots, as with `shard("train")` and `shard("test")`."""
     slots: list[CacheSlot | None] = []
     uncached = set()  # one search is enough for all leaks with such a stack
     for leak in (leak for leak in leaks if leak.stack not in uncached):
-        holder = find_holder(leak.group, sources) if slots else first_holder
-        slots.append(slot := cache_slot(leak, holder.steps if holder else (), scope.code, sources))
+        own = holders if len(leaks) == 1 else find_holders([leak.group], sources, only_first=True)
+        slots.append(slot := cache_slot(leak, own[0].steps if own else (), scope.code, sources))
         if not (slot and slot.repeatable):
             uncached.add(leak.stack)
             slots += [None] if slot else []

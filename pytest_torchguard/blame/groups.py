@@ -24,6 +24,8 @@ class Group:
     composite: Composite | None = None
     #: The parts that are tensors waiting in the composite's buffers.
     buffered: list[Tracked] = field(default_factory=list)
+    #: Whether a search found no Python object that holds it. None if no search was needed.
+    unheld: bool | None = None
 
     @property
     def lead(self) -> Tracked:
@@ -70,7 +72,7 @@ class Group:
         if self.composite is None:
             return description
         whole = self.composite.type
-        with_its_fix = description._replace(subject=whole.subject, fix=whole.fix)
+        with_its_fix = description._replace(subject=whole.subject, fix=description.fix or whole.fix)
         if rank is Rank.PROCESS and not whole.plain_processes:
             return with_its_fix._replace(noun=whole.process_noun or description.noun)
         if rank is Rank.THREAD and whole.thread_noun:
@@ -95,6 +97,13 @@ class Leak:
     resources: list[Resource] = field(default_factory=list)
     #: Set if it is gone by now, but only because we ran a collection or dropped the test's `self`.
     ended_by: Literal["collection", "dropping self"] | None = None
+    #: If one is set, the leak is unproven for that reason. See `proof.py`.
+    warn_reason: str = ""
+    note_reason: str = ""
+
+    @property
+    def needs_holder(self) -> bool:
+        return all(lead.unheld_reason for lead in self.leads)
 
 
 def group_parts(tracked: list[Tracked], context: TrackerContext, *, everything: bool = False) -> list[Group]:

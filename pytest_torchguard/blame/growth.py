@@ -52,7 +52,7 @@ def _totals(monitor: Monitor, scope: OwnerScope, old: set[Tracked], options: Che
     monitor.poll()
     with monitor.checking(scope, options):
         new = [item for item in scope.tracked if item not in old and item.holdable]
-        wait_and_collect(group_parts(new, context), options, context)
+        wait_and_collect(group_parts(new, context), scope, options, context)
         for item in context.alive(scope.tracked):
             if item.holdable and item.kind not in context.options.kinds_off:
                 totals[item.kind] += item.weight()

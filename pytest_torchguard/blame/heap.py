@@ -2,12 +2,13 @@
 
 import collections
 import gc
+import logging
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.handles import Reader, Readers, class_attributes, is_handle
+from pytest_torchguard.tracking.handles import Reader, Readers, attributes, class_attributes, is_handle
 from pytest_torchguard.tracking.tensors import GRAPH
 
 Expander = Callable[[Any], Iterable[object]]
@@ -43,49 +44,74 @@ def _methods(cls: type) -> Iterable[object]:
     return [value for value in list(class_attributes(cls).values()) if type(value) is FunctionType]
 
 
+def _in_logger(logger: logging.Logger) -> Iterable[object]:
+    """Not its parent or its manager, which lead to the handlers of every other logger."""
+    return [value for name, value in list(attributes(logger).items()) if name not in ("parent", "manager")]
+
+
+def _in_array(array: object) -> Iterable[object]:
+    """NumPy hides from the collector what an array is a view of."""
+    return [*gc.get_referents(array), sys.modules["numpy"].ndarray.base.__get__(array)]
+
+
 class Walk:
     """It never enters a module, a module's globals, or pytest's own objects."""
 
-    def __init__(self, wanted: Collection[Hashable], *, class_data: bool) -> None:
+    def __init__(self, wanted: Collection[Hashable], limit: int, *, class_data: bool) -> None:
+        """`limit` counts objects and not seconds, so that a busy machine changes no verdict."""
         self._wanted = wanted
         self._class_data = class_data
         self._readers = Readers()
         self._plans: dict[int, tuple[Reader | None, Expander]] = {}
-        #: For each object met, the one through which it was first reached.
+        #: How many more objects it may visit.
+        self.steps_left = limit
+        #: For each object met, the one through which it was first reached, and the others that refer to it.
         self.parents: dict[int, object] = {}
+        self.other_parents: dict[int, list[object]] = collections.defaultdict(list)
+
+    def expander(self, cls: type) -> Expander:
+        """How to list what an object of this type refers to."""
+        module = class_attributes(cls).get("__module__")
+        if type.__subclasscheck__(type, cls):
+            return _in_class if self._class_data else _methods
+        if cls is FunctionType:
+            return _in_function
+        if cls is dict:
+            return _in_dict
+        if cls is CodeType or type.__subclasscheck__(ModuleType, cls):
+            return _nothing
+        if type(module) is str and module.partition(".")[0] in _OPAQUE_PACKAGES:
+            return _nothing
+        if type.__subclasscheck__(logging.Logger, cls):
+            return _in_logger
+        array = attributes(sys.modules.get("numpy")).get("ndarray")
+        if type(array) is type and type.__subclasscheck__(array, cls):
+            return _in_array
+        return gc.get_referents
 
     def _plan(self, cls: type) -> tuple[Reader | None, Expander]:
-        module = class_attributes(cls).get("__module__")
-        expand: Expander = gc.get_referents
-        if type.__subclasscheck__(type, cls):
-            expand = _in_class if self._class_data else _methods
-        elif cls is FunctionType:
-            expand = _in_function
-        elif cls is dict:
-            expand = _in_dict
-        elif cls is CodeType or type.__subclasscheck__(ModuleType, cls):
-            expand = _nothing
-        elif type(module) is str and module.partition(".")[0] in _OPAQUE_PACKAGES:
-            expand = _nothing
-        plan = self._plans[id(cls)] = self._readers.learn(cls), expand
+        plan = self._plans[id(cls)] = self._readers.learn(cls), self.expander(cls)
         return plan
 
-    def matches(self, roots: Iterable[object], limit: int, seconds: float = 1e9) -> Iterator[tuple[Any, object]]:
+    def matches(self, roots: Iterable[object]) -> Iterator[tuple[Any, object]]:
         """Each wanted handle with the object that has it, the nearest to a root first."""
         wanted, parents, plans = self._wanted, self.parents, self._plans
         atoms_matter = any(is_handle(handle, "number", "name") for handle in wanted)
         skipped = () if atoms_matter else _ATOMS
         # gc.get_referents gives a list's items last first, so the newest, which is the likely leak, is found at once.
         queue: collections.deque[tuple[object, Iterable[object]]] = collections.deque([(None, roots)])
-        deadline, steps = unmocked.monotonic() + seconds, 0
         while queue:
             parent, children = queue.popleft()
             for item in children:
-                if id(type(item)) in skipped or id(item) in parents:
+                if id(type(item)) in skipped:
                     continue
-                if steps == limit or (steps % 1024 == 0 and unmocked.monotonic() > deadline):
+                if id(item) in parents:
+                    self.other_parents[id(item)].append(parent)
+                    continue
+                if self.steps_left == 0:
                     return
-                steps, parents[id(item)] = steps + 1, parent
+                self.steps_left -= 1
+                parents[id(item)] = parent
                 read, expand = plans.get(id(type(item))) or self._plan(type(item))
                 if id(item) in wanted:
                     yield id(item), item
@@ -94,12 +120,22 @@ class Walk:
                     yield from ((handle, item) for handle in found)
                 queue.append((item, expand(item)))
 
+    def chain_to(self, item: object) -> list[object]:
+        """The objects through which the walk reached this one, from a root to the object itself."""
+        chain = [item]
+        while (parent := self.parents[id(chain[-1])]) is not None:
+            chain.append(parent)
+        return chain[::-1]
+
+    def reached(self, roots: Iterable[object]) -> set[Hashable]:
+        """Which of the wanted handles the roots hold."""
+        found: set[Hashable] = set()
+        for handle, _ in self.matches(roots) if self._wanted else ():
+            found.add(handle)
+            if len(found) == len(self._wanted):
+                break
+        return found
+
 
 def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = 500_000) -> set[Hashable]:
-    """Which of these handles the roots hold. Bounded by count, so that a busy machine changes no verdict."""
-    found: set[Hashable] = set()
-    for handle, _ in Walk(wanted, class_data=False).matches(roots, limit) if wanted else ():
-        found.add(handle)
-        if len(found) == len(wanted):
-            break
-    return found
+    return Walk(wanted, limit, class_data=False).reached(roots)

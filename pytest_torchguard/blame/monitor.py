@@ -18,15 +18,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pytest_torchguard.blame.findings import Reported, split_off_accepted, to_findings
 from pytest_torchguard.blame.groups import Group, group_parts
+from pytest_torchguard.blame.native_objects import native_objects, remember_as_old
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by, split_by_fixture
+from pytest_torchguard.blame.proof import mark_unproven
 from pytest_torchguard.blame.waiting import wait_and_collect
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.kinds.state import StateTracker
 from pytest_torchguard.model import Finding, Owner, State
-from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.faults import Faults, came_from_signal_handler
 from pytest_torchguard.system.imports import CHECK as IMPORT_TRACKING
 from pytest_torchguard.system.interpreter import check_private_names
+from pytest_torchguard.system.patching import put_back_after_pickling
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
@@ -52,6 +55,7 @@ class Monitor:
         self._seen_early: dict[OwnerScope, list[Reported]] = {}
         self._spared: set[tuple[Owner, str, tuple[RawFrame, ...]]] = set()
         self._polling = False
+        self._native_objects_changed = True
 
         with faults.contained(IMPORT_TRACKING):
             self.context.imports.install(self._import_begins)
@@ -110,7 +114,8 @@ class Monitor:
         of_runner = set(held_by([*options.runner.permanent(), *spare], groups, self.context))
         groups = [group for group in groups if group not in of_runner]
         accepted, groups = split_off_accepted(groups, scope, options, self.context)
-        leaks = wait_and_collect(groups, options, self.context)
+        leaks = wait_and_collect(groups, scope, options, self.context)
+        mark_unproven(leaks, self.context)
         self.poll()  # a finalizer may have raised during the collection
         events = [item for item in scope.tracked if item not in known and not item.holdable]
         leaks += [leak for group in group_parts(events, self.context) if (leak := group.describe(self.context))]
@@ -141,10 +146,12 @@ class Monitor:
         gc_was_enabled = gc.isenabled()
         gc.disable()  # so that we can tell what only our own collection frees
         try:
+            self.context.checking = True
             with self.context.faults.contained(_BLAME), options.pause_timeout(), running, warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
                 yield
         finally:
+            self.context.checking = False
             if gc_was_enabled:
                 gc.enable()
 
@@ -154,6 +161,7 @@ class Monitor:
         for part, fixture in moved.items():
             part.creation.first_owner = part.creation.first_owner or scope.owner
             self._assign(part, fixture)
+        self._note_native_objects(moved)
 
     def mark_reported(self, scope: OwnerScope, reported: list[Reported]) -> list[Finding]:
         """Take these leaks out of their scope, so that no later check finds them again."""
@@ -161,6 +169,7 @@ class Monitor:
         for part in parts:
             if part.creation.composite:
                 part.creation.composite.reported = True
+        self._note_native_objects(parts)
         self._past += [item for item in scope.tracked if item in parts]
         scope.tracked = [item for item in scope.tracked if item not in parts]
         return [each.finding for each in reported]
@@ -194,6 +203,10 @@ class Monitor:
 
     def enter(self, scope: OwnerScope) -> None:
         self.poll()
+        if self._native_objects_changed and scope.owner.type == "test" and self.context.current is UNOWNED:
+            self._native_objects_changed = False
+            with self.context.faults.contained(_BLAME):
+                remember_as_old([root for fixture in self._fixtures for root in fixture.roots()], self.context)
         self._running.append(scope)
         self.context.switch_to(scope)
 
@@ -208,15 +221,24 @@ class Monitor:
         scope.open, scope.roots = False, list
         self._seen_early.pop(scope, None)
         if scope.tracked:
-            self._past += self._worth_keeping(scope.tracked)
+            left = self._worth_keeping(scope.tracked)
+            self._note_native_objects(left)
+            self._past += left
             scope.tracked = []
 
     def add_fixture(self, scope: OwnerScope) -> None:
         """Until `remove_fixture`, what the scope's `roots` hold is this fixture's, whoever created it."""
         self._fixtures.append(scope)
+        if any(item.native for item in scope.tracked):
+            with self.context.faults.contained(_BLAME):
+                self.context.old_native_objects |= native_objects(scope.roots())
 
     def remove_fixture(self, scope: OwnerScope) -> None:
         self._fixtures = [fixture for fixture in self._fixtures if fixture is not scope]
+
+    def _note_native_objects(self, settled: Iterable[Tracked]) -> None:
+        """Objects that came with these resources must not be taken for the holders of a later test's."""
+        self._native_objects_changed |= any(item.native for item in settled)
 
     def _import_begins(self, module: str) -> Callable[[], None] | None:
         """What a module creates while a test imports it is the module's. Returns what ends that scope."""
@@ -224,22 +246,30 @@ class Monitor:
         if not in_test_or_fixture or self._polling or unmocked.get_ident() != self.context.test_thread:
             return None
         scope = OwnerScope(Owner("collection", f"import {module}"), is_import=True)
+        self.poll(inside_test=True)
         self.enter(scope)
 
         def end() -> None:
-            self.leave(scope)
-            self.close(scope)
+            try:
+                self.poll(inside_test=True)
+            finally:
+                self.leave(scope)
+                self.close(scope)
 
         return end
 
     # Polling
 
-    def poll(self) -> None:
-        """Add what has appeared since the last poll to the scope that created it."""
+    def poll(self, *, inside_test: bool = False) -> None:
+        """Add what has appeared since the last poll to the scope that created it.
+
+        A signal handler may raise meanwhile. Only `inside_test` is there anyone to receive its error.
+        """
         if self._polling:
             return
         self._polling, faults, interrupted = True, self.context.faults, False
         try:
+            put_back_after_pickling()
             if faults:
                 self.context.imports.catch_up()
             for kind, tracker in self._trackers.items():
@@ -247,8 +277,10 @@ class Monitor:
                     for item in tracker.poll() if kind not in faults else ():
                         self._assign(item, item.creation.scope)
                 except Exception as error:
+                    if inside_test and (came_from_signal_handler(error) or isinstance(error, RecursionError)):
+                        raise
                     faults.record(kind, error)
-                    interrupted |= kind not in faults  # torch's SIGCHLD handler raised, which is no fault of ours
+                    interrupted |= kind not in faults
         finally:
             self._polling = False
         if interrupted:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.heap import reached
+from pytest_torchguard.blame.holders import exact_handles, held_by_python
+from pytest_torchguard.blame.native_objects import native_objects, new_in_user_globals
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.handles import is_handle
@@ -24,12 +26,39 @@ def split_by_fixture(
         held.update(group for group in groups if group.lead.creation.thread in creations)
         of_fixtures[fixture] = [group for group in groups if group in held]
         groups = [group for group in groups if group not in held]
+    if native := [group for group in groups if group.lead.native]:
+        owners = _fixtures_that_opened(native, fixtures, context)
+        for group, fixture in owners.items():
+            of_fixtures[fixture].append(group)
+        groups = [group for group in groups if group not in owners]
     return groups, of_fixtures
+
+
+def _fixtures_that_opened(
+    groups: list[Group], fixtures: list[OwnerScope], context: TrackerContext
+) -> dict[Group, OwnerScope]:
+    """A fixture's store or client may open files and sockets long after its set-up, and no handle leads to them."""
+    objects = {fixture: native_objects(fixture.roots()) for fixture in fixtures}
+    if not fixtures or new_in_user_globals(context).difference(*objects.values()):
+        return {}  # the test has left a native object of its own, which is the likelier holder
+    owners: dict[Group, OwnerScope] = {}
+    for fixture in reversed(fixtures):
+        has_new_object = bool(objects[fixture] - context.old_native_objects)
+        stores = {item.store for item in fixture.tracked if item.native} if objects[fixture] else set()
+        names = reached(
+            fixture.roots(), {each for group in groups for each in group.handles() if is_handle(each, "name")}
+        )
+        for group in groups:
+            if has_new_object or group.lead.store in stores or group.handles() & names:
+                owners.setdefault(group, fixture)
+    held_elsewhere = held_by_python(list(owners), context.sources) if owners else set()
+    return {group: fixture for group, fixture in owners.items() if group not in held_elsewhere}
 
 
 def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext) -> list[Group]:
     """The groups that can be reached from these objects."""
-    handles = {group: group.handles() for group in groups}
+    # A native file's path is too weak a sign here. `_fixtures_that_opened` weighs it.
+    handles = {group: exact_handles(group) if group.lead.native else group.handles() for group in groups}
     # Don't match a descriptor or a pid by its number alone: unrelated objects hold small ints too.
     # The roots must also reach one of the functions that obtained the number.
     code = {

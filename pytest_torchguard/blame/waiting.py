@@ -1,33 +1,35 @@
 """Giving what is left its chance to go away: a wait while that is of use, and a garbage collection."""
 
 import gc
-import sys
-import threading
-import traceback
 import weakref
 from dataclasses import replace
-from types import FrameType
 
 from pytest_torchguard.blame.groups import Group, Leak
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by
+from pytest_torchguard.blame.proof import look_for_holders
+from pytest_torchguard.blame.threads import threads_at_work
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tracked import Rank
+from pytest_torchguard.tracking.tracked import OwnerScope, Rank
 
 # Wait this long before collecting: most stragglers, such as a finished loader's threads, go sooner than that takes.
 _BRIEF_WAIT = 0.05
 
 
-def wait_and_collect(groups: list[Group], options: CheckOptions, context: TrackerContext) -> list[Leak]:
+def wait_and_collect(
+    groups: list[Group], scope: OwnerScope, options: CheckOptions, context: TrackerContext
+) -> list[Leak]:
     """Returns what is still there, and what went only because we dropped the test's `self` or collected."""
-    start, remaining = unmocked.monotonic(), _Remaining(groups, context)
+    start = unmocked.monotonic()
+    remaining = _Remaining(groups, scope, start + options.grace, context)
     on_self = remaining.describe(held_by([options.runner.instance()], groups, context))
     if on_self:
         options.runner.drop_instance()
     remaining.wait(until=start + min(_BRIEF_WAIT, options.grace))
     collected = remaining.collect()
+    look_for_holders(remaining.describe(remaining.groups), context)  # a note is not worth a wait
     if remaining.wait(until=start + options.grace):  # a thread that has ended may have left more garbage
         collected += remaining.collect()
 
@@ -42,8 +44,10 @@ def wait_and_collect(groups: list[Group], options: CheckOptions, context: Tracke
 
 
 class _Remaining:
-    def __init__(self, groups: list[Group], context: TrackerContext) -> None:
+    def __init__(self, groups: list[Group], scope: OwnerScope, deadline: float, context: TrackerContext) -> None:
         self.groups = groups
+        self._scope = scope
+        self._deadline = deadline
         self._context = context
 
     def describe(self, groups: list[Group]) -> list[Leak]:
@@ -72,11 +76,17 @@ class _Remaining:
         return progress
 
     def _worth_waiting(self) -> bool:
-        any_thread = threads_at_work(self._context)
-        other_thread = any_thread and threads_at_work(self._context, of_composites=False)
-        for group in self.groups:
+        groups = [group for group in self.groups if not group.unheld]
+        threads = threads_at_work(groups, self._scope, self._deadline, self._context) if groups else []
+        other_thread = any(not thread.serves_a_composite for thread in threads)
+        for group in groups:
             with self._context.faults.contained(group.lead.kind):
-                if other_thread if _needs_closing(group) else any(part.may_end(any_thread) for part in group.parts):
+                if _needs_closing(group) or (group.lead.native and group.unheld is False):
+                    may_end = other_thread
+                else:
+                    rank = group.lead.rank
+                    may_end = any(part.may_end(bool(threads)) for part in group.parts if part.rank is rank)
+                if may_end:
                     return True
         return False
 
@@ -115,49 +125,3 @@ def _needs_closing(group: Group) -> bool:
     if composite is None:
         return False
     return composite.running() or (composite.type.outlives_its_object and group.lead.rank is Rank.THREAD)
-
-
-def _is_idle(frame: FrameType) -> bool:
-    """Whether this innermost frame waits for something that only another thread or process can give."""
-    place = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if place == ("threading", "wait"):
-        local = frame.f_locals
-        waiters = getattr(local.get("self"), "_waiters", ())
-        return local.get("timeout") is None and local.get("waiter") in waiters
-    if place == ("socket", "accept"):
-        return frame.f_back is not None and frame.f_back.f_code.co_name == "accept"  # a multiprocessing one
-    return False
-
-
-def _runs_a_task(frame: FrameType | None) -> bool:
-    """An executor's thread works for whoever submitted the task, whoever started it."""
-    stack = traceback.walk_stack(frame) if frame else ()
-    return any(
-        (each.f_globals.get("__name__"), each.f_code.co_name) == ("concurrent.futures.thread", "run")
-        for each, _ in stack
-    )
-
-
-def threads_at_work(context: TrackerContext, *, of_composites: bool = True) -> bool:
-    """Whether a thread, other than those already left behind, is at work or may wake by itself.
-
-    If not `of_composites`, the service threads of pools, loaders and the like do not count.
-    """
-    frames = sys._current_frames()
-    del frames[unmocked.get_ident()]  # otherwise this frame refers to itself, and keeps its callers' locals alive
-    for thread in unmocked.threads():
-        if thread.ident == unmocked.get_ident() or isinstance(thread, threading._DummyThread):
-            continue
-        creation = context.thread_creations.get(thread)
-        frame = frames.get(thread.ident or 0)
-        left_behind = creation and not creation.scope.open and creation.scope.owner.type in ("test", "fixture")
-        ignored = creation and creation.composite and not of_composites
-        if (left_behind or ignored) and not _runs_a_task(frame):
-            continue
-        if frame is None or not (_is_idle(frame) or _only_keeps_time(thread)):
-            return True
-    return False
-
-
-def _only_keeps_time(thread: threading.Thread) -> bool:
-    return type(thread).__module__ == "tqdm._monitor" or thread.name.startswith("pytest_timeout")

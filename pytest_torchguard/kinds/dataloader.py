@@ -7,16 +7,18 @@ import os
 import re
 import signal
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_torchguard.model import counted
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Event, Rank, Tracked
 
 __tracebackhide__ = True
 
@@ -47,6 +49,8 @@ LOADER = CompositeType(
 class _Worker:
     loader: Composite
     creation: Creation
+    #: Calls back when the iterator dies, but only while someone keeps it.
+    watch: weakref.ref[Any]
     stopped_by: Creation | None = None
 
 
@@ -96,13 +100,35 @@ class DataLoaders(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
         self._workers: dict[int, _Worker] = {}
+        self._collected: list[Tracked] = []
         context.patches.after("dataloader", sys.modules["multiprocessing.process"].BaseProcess, "start", self._started)
         context.patches.wrap(os, "kill", self._wrap_kill)
 
     def _started(self, result: None, process: Any) -> None:
         creation = self.context.creation()
         if creation.composite and creation.composite.type is LOADER and type(process.pid) is int:
-            self._workers[process.pid] = _Worker(creation.composite, creation)
+            loader = creation.composite
+            watch = weakref.ref(
+                loader.ref(), lambda ref: self.context.patches.notify("dataloader", self._dying, loader)
+            )
+            self._workers[process.pid] = _Worker(loader, creation, watch)
+
+    def _dying(self, loader: Composite) -> None:
+        """A dropped iterator has stopped its workers by now. One that the collector has found does that next."""
+        workers = {pid: worker for pid, worker in list(self._workers.items()) if worker.loader is loader}
+        running = [pid for pid, worker in workers.items() if not worker.stopped_by and self._running(pid)]
+        if running and not (self.context.checking or loader.reported):
+            loader.reported = True  # each of its workers has a callback
+            creation = workers[running[0]].creation
+            summary = f"{counted(len(running), 'DataLoader worker')} ran on until a garbage collection"
+            description = Description(
+                self.context.system.command(running[0]),
+                LOADER.subject,
+                summary=summary,
+                note_reason="the iterator was in a reference cycle, and a collection that was not ours stopped it",
+                fix=f"Break the cycle, or let go of it by hand. {LOADER.fix}",
+            )
+            self._collected.append(Event("dataloader", Creation(creation.scope, creation.stack), description))
 
     def _wrap_kill(self, kill: Call) -> Call:
         def killing(pid: int, number: int) -> None:
@@ -120,7 +146,8 @@ class DataLoaders(Tracker):
         ended = {pid: worker for pid, worker in list(self._workers.items()) if self._has_ended(pid, worker)}
         for pid in ended:
             del self._workers[pid]
-        return [*self._deaths(ended), *self._unread_batches(ended)] if ended else ()
+        collected, self._collected = self._collected, []
+        return [*collected, *self._deaths(ended), *self._unread_batches(ended)] if ended else collected
 
     def _has_ended(self, pid: int, worker: _Worker) -> bool:
         # Let a signal take effect, or the death would fall into the next test.

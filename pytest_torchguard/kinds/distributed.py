@@ -1,4 +1,4 @@
-"""Process groups, each with its sockets."""
+"""Process groups and RPC agents, each with its sockets."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import Any
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
+from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, Tracked
 
 __tracebackhide__ = True
 
 _C10D = "torch.distributed.distributed_c10d"
+_RPC = "torch.distributed.rpc"
 #: Put on top of a stack to mark what a TCPStore has opened, since its native code has no frame.
 _STORE = ("<torch.distributed.TCPStore>", 0, "__init__")
 #: If a group opens more descriptors than this at once, the others are found by the next poll.
@@ -39,7 +41,9 @@ class LiveGroup(Tracked):
         return self._tracker.group is self and _default_group() is not None
 
     def describe(self) -> Description:
-        return Description(self._backend, "process_group", "process group", "not destroyed", self._backend)
+        return Description(
+            self._backend, "process_group", "process group", "not destroyed", self._backend, name_glob=self._backend
+        )
 
     def handles(self) -> Iterable[int]:
         return [id(_default_group())]
@@ -48,13 +52,41 @@ class LiveGroup(Tracked):
         return other.creation is self.creation or other.creation.stack[:1] == (_STORE,)
 
 
+class LiveAgent(Tracked):
+    kind = "distributed"
+
+    def __init__(self, tracker: ProcessGroups, name: str, creation: Creation) -> None:
+        self._tracker = tracker
+        self._name = name
+        self.creation = creation
+
+    def alive(self) -> bool:
+        return self._tracker.agent is self and bool(sys.modules[_RPC]._is_current_rpc_agent_set())
+
+    def describe(self) -> Description:
+        return Description("rpc", "rpc_agent", "RPC agent", "not shut down", repr(self._name), name_glob="rpc")
+
+    def claims(self, other: Tracked) -> bool:
+        # Its own threads open its connections, so those can't be told from other native ones.
+        return (other.native and not other.store) or other.creation.stack[:1] == (_STORE,)
+
+
 class ProcessGroups(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
         self._made: list[Tracked] = []
         self._creation: Creation | None = None
         self.group: LiveGroup | None = None
+        self.agent: LiveAgent | None = None
         context.imports.when_loaded("distributed", _C10D, self._patch)
+        context.imports.when_loaded("distributed", _RPC, self._patch_rpc)
+
+    def _patch_rpc(self, rpc: Any) -> None:
+        def started(result: None, backend: object = None, store: object = None, name: str = "", *args: object) -> None:
+            self.agent = LiveAgent(self, name, self.context.creation())
+            self._made.append(self.agent)
+
+        self.context.patches.after("distributed", rpc, "_init_rpc_backend", started)
 
     def _patch(self, c10d: Any) -> None:
         context = self.context
@@ -89,9 +121,10 @@ class ProcessGroups(Tracker):
             creation.stack = (_STORE, *creation.stack)
             return creation
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with context.native.attributing(whose, _MOST_DESCRIPTORS):
-                return init(*args, **kwargs)
+        def wrapper(store: object, /, *args: Any, **kwargs: Any) -> Any:
+            with context.native.attributing(whose, _MOST_DESCRIPTORS) as call:
+                call.holder = native_handle(store)
+                return init(store, *args, **kwargs)
 
         return wrapper
 
@@ -112,10 +145,22 @@ def _explain_second_group(failure: Failure) -> Iterator[str]:
         yield f"The present one was made by {failure.owner_and_line(group)}."
 
 
+def _explain_second_agent(failure: Failure) -> Iterator[str]:
+    yield "There can be one RPC agent at a time. Call rpc.shutdown() when done."
+    for agent in failure.alive(LiveAgent):
+        yield f"The present one was started by {failure.owner_and_line(agent)}."
+
+
 KIND = Kind(
     "distributed",
     ProcessGroups,
     module="torch",
-    advice={"process_group": "Call torch.distributed.destroy_process_group(), in a `finally` or a fixture's teardown."},
-    explanations=(Explanation(r"default process group twice", _explain_second_group),),
+    advice={
+        "process_group": "Call torch.distributed.destroy_process_group(), in a `finally` or a fixture's teardown.",
+        "rpc_agent": "Call torch.distributed.rpc.shutdown(), in a `finally` or a fixture's teardown.",
+    },
+    explanations=(
+        Explanation(r"default process group twice", _explain_second_group),
+        Explanation(r"RPC is already initialized|Container is already initialized", _explain_second_agent),
+    ),
 )

@@ -7,6 +7,7 @@ open into tracked resources. It lists all descriptors only if their count shows 
 from __future__ import annotations
 
 import builtins
+import glob
 import io
 import os
 import pathlib
@@ -22,17 +23,22 @@ from pytest_torchguard.system.backend import is_path, is_segment
 from pytest_torchguard.system.limits import descriptor_limit
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.sockets import opens_a_socket, socket_address
-from pytest_torchguard.system.unmocked import Identity, file_identity
+from pytest_torchguard.system.unmocked import Identity, file_identity, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
+from pytest_torchguard.tracking.globs import path_glob
+from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.native import NativeCall
 from pytest_torchguard.tracking.singletons import is_singleton
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 
 __tracebackhide__ = True
 
 _STREAMS = frozenset((io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO))
-_UNNAMED = ("pipe:", "anon_inode:")
+# Paths that are no files: a memfd, a device node, and a temporary file in /dev/shm that never had a name.
+_NO_FILE = re.compile(r"/memfd:|/dev/(?!shm/[^#])")
+_DATABASE_SUFFIX = re.compile(r"-(wal|shm|journal)$")
 
 #: Its creation, its identity if that was read, and the file or socket object if it has one.
 _Opening = tuple[Creation, Identity | None, "weakref.ref[Any] | None"]
@@ -55,9 +61,9 @@ class Openings:
                 patches.set(accessor, "open", builtins.open)
         patches.wrap(os, "dup2", self._wrap_dup2)
         for name in "open", "dup", "memfd_create", "eventfd", "pidfd_open":
-            patches.after("fd", os, name, lambda fd, *args, **kwargs: self._record(fd))
+            patches.after("fd", os, name, lambda fd, *args, **kwargs: self._record(fd), undo=unmocked.close)
         for name in "pipe", "pipe2", "openpty":
-            patches.after("fd", os, name, lambda fds, *args: self._record(*fds))
+            patches.after("fd", os, name, lambda fds, *args: self._record(*fds), undo=_close_both)
         if sys.platform == "win32":
             patches.after("fd", sys.modules["msvcrt"], "open_osfhandle", lambda fd, *args: self._record(fd))
         else:
@@ -140,8 +146,10 @@ class Openings:
     def _patch_sqlite(self, sqlite3: Any) -> None:
         def wrap_connect(connect: Call) -> Call:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                with self._context.native.attributing(lambda fd: self._context.creation()):
-                    return forward(connect, *args, **kwargs)
+                with self._context.native.attributing(lambda fd: self._context.creation()) as call:
+                    connection = forward(connect, *args, **kwargs)
+                    call.holder, call.is_database = native_handle(connection), True
+                    return connection
 
             return wrapper
 
@@ -158,18 +166,22 @@ class OpenDescriptor(Tracked):
         creation: Creation,
         *,
         wrapper: weakref.ref[Any] | None = None,
-        native: bool = False,
+        call: NativeCall | None = None,
         warn_reason: str = "",
     ) -> None:
+        """`wrapper` is its file or socket object. `call` is set if native code opened it."""
         self._known = tracker.known
         self._fd = fd
         self._identity = tracker.known[fd]
         self._wrapper = wrapper
-        self._native = native
+        self.call = call
+        self.native = call is not None
         self._warn_reason = warn_reason
         self.creation = creation
         self.target = tracker.context.system.target(fd)
         self.kind = "shm" if is_segment(self.target) else "fd"
+        if call and _is_named_file(self.target):
+            self.store = _DATABASE_SUFFIX.sub("", self.target) if call.is_database else os.path.dirname(self.target)
 
     def alive(self) -> bool:
         # `is`, because the tuple is replaced whenever the number is opened again, even for the same file.
@@ -180,30 +192,37 @@ class OpenDescriptor(Tracked):
 
     def describe(self) -> Description:
         name, noun, label = self.target, "descriptor", ""
+        name_glob = glob.escape(name)
         if name.startswith("socket:"):
             label = self.address()
             name, noun = label or "socket", "socket"
+            name_glob = re.sub(r":\d+$", ":*", name) if ":" in name else path_glob(name)
         elif name.startswith("pipe:"):
-            name = noun = "pipe"
-        elif not name.startswith(_UNNAMED):
-            noun, label = "file", name
+            name = noun = name_glob = "pipe"
+        elif not name.startswith("anon_inode:"):
+            noun, label, name_glob = "file", name, path_glob(name)
         if any(function == "Pipe" for _, _, function in self.creation.stack):
             noun = "pipe"  # a duplex multiprocessing.Pipe is a pair of sockets
-        subject = "shared_file" if self.kind == "shm" else "descriptor" if self._native else noun
+        subject = "shared_file" if self.kind == "shm" else "descriptor" if self.native else noun
         if subject == "file" and self._wrapper is None:
             subject = "raw_descriptor"
         label, prefix = (label, "") if label else (str(self._fd), "fd")
-        return Description(name, subject, noun, "still open", label, prefix, warn_reason=self._warn_reason)
+        description = Description(name, subject, noun, "still open", label, prefix, name_glob=name_glob)
+        if self.native and not self.store:
+            description = description._replace(unheld_reason="native code opened it, and no Python object holds it")
+        return description._replace(warn_reason=self._warn_reason)
 
     def may_end(self, threads_at_work: bool) -> bool:
-        native_thread_may_close = self._native and not is_path(self.target)
+        native_thread_may_close = self.native and not self.store
         return native_thread_may_close or threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
         yield "fd", self._fd
         if self._wrapper is not None and (wrapper := self._wrapper()) is not None:
             yield id(wrapper)
-        elif self._native:
+        elif self.call and self.call.holder:
+            yield self.call.holder
+        elif self.call:
             yield "name", self.target  # we can't see into a native object, but its path is often kept beside it
         else:
             yield "number", self._fd
@@ -216,6 +235,8 @@ class Descriptors(Tracker):
         self.known = self._scan()
         self._count = context.system.count_descriptors()
         self._openings = Openings(context, self.known)
+        #: The descriptors of each SQLite database, the latest last.
+        self._databases: dict[str, list[OpenDescriptor]] = {}
 
     def _scan(self) -> dict[int, Identity]:
         return {fd: identity for fd in self.context.system.descriptors() if (identity := file_identity(fd))}
@@ -235,7 +256,7 @@ class Descriptors(Tracker):
             found += self._unrecorded(unexplained)
         return found
 
-    def _recorded(self, native: dict[int, Creation]) -> Iterator[OpenDescriptor]:
+    def _recorded(self, native: dict[int, tuple[Creation, NativeCall]]) -> Iterator[OpenDescriptor]:
         """The descriptors whose opening was seen, and which are still open."""
         recorded = self._openings.recorded
         for fd in [*recorded, *(native.keys() - recorded.keys())]:
@@ -248,7 +269,14 @@ class Descriptors(Tracker):
                 yield OpenDescriptor(self, fd, creation, wrapper=wrapper)
             elif fd in native:
                 self.known[fd] = identity
-                yield OpenDescriptor(self, fd, native[fd], native=True)
+                creation, call = native[fd]
+                descriptor = OpenDescriptor(self, fd, creation, call=call)
+                if call.is_database:
+                    self._databases[descriptor.store] = [*self._connections_to(descriptor.store), descriptor]
+                yield descriptor
+
+    def _connections_to(self, database: str) -> list[OpenDescriptor]:
+        return [descriptor for descriptor in self._databases.get(database, ()) if descriptor.alive()]
 
     def _unrecorded(self, unexplained: int) -> Iterator[OpenDescriptor]:
         """Find what native code has opened. `unexplained` is by how much the count differs from our records."""
@@ -267,18 +295,28 @@ class Descriptors(Tracker):
         driver_started = any(target.startswith("/dev/nvidia") for target in targets.values())
         singleton_started = context.native.take_singleton_start() or driver_started
         for fd, target in targets.items():
-            is_file = is_path(target)
+            is_file = _is_named_file(target)
             name = socket_address(fd) if target.startswith("socket:") else target
             is_shared_tensor = target.startswith("/dev/shm/torch_")  # the shm tracker reports those
             if is_singleton(name) or is_shared_tensor or (singleton_started and not is_file):
                 continue
+            if connections := self._connections_to(_DATABASE_SUFFIX.sub("", target)):
+                # SQLite opens these on the first query. They go with the connection, whoever made the query.
+                yield OpenDescriptor(self, fd, connections[-1].creation, call=connections[-1].call)
+                continue
             creation = (None if is_file else context.native.socket_owner()) or Creation(context.current)
-            warn_reason = ""
-            if target.startswith(_UNNAMED):
-                warn_reason = "native code opened it, and may mean to keep it"
-            elif len(new) > unexplained or context.other_owners_have_threads():
-                warn_reason = "native code opened it, and it may belong to another test"
-            yield OpenDescriptor(self, fd, creation, native=True, warn_reason=warn_reason)
+            unsure = len(new) > unexplained or context.other_owners_have_threads()
+            warn_reason = "native code opened it, and it may belong to another test" if unsure else ""
+            yield OpenDescriptor(self, fd, creation, call=NativeCall(), warn_reason=warn_reason)
+
+
+def _is_named_file(target: str) -> bool:
+    return is_path(target) and not _NO_FILE.match(target)
+
+
+def _close_both(fds: tuple[int, int]) -> None:
+    for fd in fds:
+        unmocked.close(fd)
 
 
 class DescriptorsAndHandles(Descriptors):

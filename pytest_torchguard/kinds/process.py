@@ -11,6 +11,7 @@ from pytest_torchguard.model import counted
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.globs import path_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.singletons import is_singleton
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
@@ -51,11 +52,14 @@ class LiveProcess(Tracked):
         # A forked Process has our own command line, which says nothing.
         name = composite.attributes().get("_name") if composite else None
         label = f"pid {pid}: {name or command}"
+        # Only the program's name is the same in every run, and Python's says too little.
+        program = command.partition(" ")[0]
+        glob = "" if "python" in program.lower() or name else f"{path_glob(program)}*"
         if self._is_orphan or (info and info.parent == self._context.options.reaper):
-            return Description(command, "orphan", "detached process", "still running", label)
+            return Description(command, "orphan", "detached process", "still running", label, name_glob=glob)
         children = len(system.children_of(pid))
         details = (("parent of", counted(children, "more process")),) if children else ()
-        return Description(command, "process", "child process", "still running", label, details=details)
+        return Description(command, "process", "child process", "still running", label, details=details, name_glob=glob)
 
     def may_end(self, threads_at_work: bool) -> bool:
         # A child of ours stays, as a zombie at least, until someone waits for it.
@@ -93,7 +97,7 @@ class Processes(Tracker):
         for package in "multiprocessing", "multiprocess":
             context.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
             context.imports.when_loaded("process", f"{package}.popen_spawn_win32", self._patch_windows_spawn)
-            context.imports.when_loaded("process", f"{package}.util", self._patch_spawn)
+        context.imports.when_loaded("process", "_posixsubprocess", self._patch_fork_exec)
 
     def _patch_fork_server(self, popen_forkserver: Any) -> None:
         self.context.patches.after("process", popen_forkserver.Popen, "_launch", self._record_popen)
@@ -101,8 +105,9 @@ class Processes(Tracker):
     def _patch_windows_spawn(self, popen_spawn_win32: Any) -> None:
         self.context.patches.after("process", popen_spawn_win32.Popen, "__init__", self._record_popen)
 
-    def _patch_spawn(self, util: Any) -> None:
-        self.context.patches.after("process", util, "spawnv_passfds", lambda pid, *args: self._record(pid))
+    def _patch_fork_exec(self, posixsubprocess: Any) -> None:
+        """multiprocessing's spawn and joblib's loky start their workers with it."""
+        self.context.patches.after("process", posixsubprocess, "fork_exec", lambda pid, *args: self._record(pid))
 
     def _wrap_fork(self, fork: Call) -> Call:
         notify = self.context.patches.notify
@@ -179,7 +184,7 @@ class Processes(Tracker):
         known, self._orphans = self._orphans, set(self._list_orphans())
         for pid in self._orphans - known:
             info = context.system.process(pid)
-            if info is None or info.zombie or is_singleton(context.system.command(pid)):
+            if info is None or info.zombie or is_singleton(context.system.command(pid), orphan=True):
                 continue
             for time, creation in reversed(self._starts.copy()):
                 if creation.scope is context.current and time <= info.started:
@@ -187,6 +192,11 @@ class Processes(Tracker):
                         context, pid, info.started, Creation(creation.scope, creation.stack), is_orphan=True
                     )
                     break
+
+
+def _executor_is_running(executor: dict[str, Any]) -> bool:
+    in_loky = getattr(executor.get("_flags"), "shutdown", None)
+    return executor.get("_shutdown_thread", in_loky) is False
 
 
 _MANAGER = CompositeType(
@@ -199,6 +209,7 @@ _MANAGER = CompositeType(
     keeps_pipes=True,
 )
 _EXECUTOR_MODULES = ("concurrent.futures.process", "*loky.process_executor")
+_EXECUTOR_METHODS = ("__init__", "submit", "_adjust_process_count")
 
 KIND = Kind(
     "process",
@@ -224,16 +235,18 @@ KIND = Kind(
             process_noun="Pool worker",
             thread_noun="Pool worker",
             running=lambda pool: pool.get("_state") == "RUN",
+            reusable=True,
             keeps_pipes=True,
         ),
         CompositeType(
             "executor",
             "ProcessPoolExecutor",
             "Use `with ... as executor:`, or call executor.shutdown().",
-            tuple(f"{module}:{method}" for module in _EXECUTOR_MODULES for method in ("__init__", "submit")),
+            tuple(f"{module}:{method}" for module in _EXECUTOR_MODULES for method in _EXECUTOR_METHODS),
             process_noun="ProcessPoolExecutor worker",
             thread_noun="ProcessPoolExecutor thread",
-            running=lambda executor: executor.get("_shutdown_thread") is False,
+            running=_executor_is_running,
+            reusable=True,
             keeps_pipes=True,
         ),
         _MANAGER,

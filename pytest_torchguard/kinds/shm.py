@@ -17,6 +17,8 @@ from pytest_torchguard.system.patching import Call, unpatched
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
+from pytest_torchguard.tracking.globs import name_glob
+from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 from pytest_torchguard.tracking.windows_memory import MappedFile, patch_shared_memory
@@ -62,7 +64,9 @@ class SharedTensor(Shared):
         return not self._ref.expired()
 
     def describe(self) -> Description:
-        return Description("tensor", "shared_tensor", "shared tensor", "still alive", size=self._size)
+        return Description(
+            "tensor", "shared_tensor", "shared tensor", "still alive", size=self._size, name_glob="tensor"
+        )
 
     def handles(self) -> Iterable[Hashable]:
         return [("storage", self._address)]
@@ -136,7 +140,10 @@ class SharedMemory(Tracker):
         def opened(fd: int, path: str, flags: int, mode: int = 0) -> None:
             if flags & os.O_CREAT:
                 name = path.lstrip("/")
-                description = Description(name, "shared_memory", "shared memory segment", "not unlinked", name)
+                glob = "psm_*" if name.startswith("psm_") else name_glob(name)
+                description = Description(
+                    name, "shared_memory", "shared memory segment", "not unlinked", name, name_glob=glob
+                )
                 handles = ("name", name), ("name", path)
                 self._add(SharedObject(self.context.creation(), description, lambda: linked(path), *handles))
 
@@ -147,7 +154,7 @@ class SharedMemory(Tracker):
             # Under fork the name is unlinked at once. Otherwise it goes when the object does.
             if name := lock._semlock.name:
                 ref, name = weakref.ref(lock), name.lstrip("/")
-                description = Description(name, "semaphore", "named semaphore", "still alive", name)
+                description = Description(name, "semaphore", "named semaphore", "still alive", name, name_glob="mp-*")
                 self._add(SharedObject(self.context.creation(), description, lambda: ref() is not None, id(lock)))
 
         self.context.patches.after("shm", synchronize.SemLock, "__init__", made)
@@ -170,8 +177,9 @@ class SharedMemory(Tracker):
                 made = original if cls is Mmap else cls
                 fd = args[0] if args else kwargs.get("fileno")
                 if fd != -1:
-                    with context.native.attributing(lambda fd: context.creation()):  # mmap duplicates the descriptor
+                    with context.native.attributing(lambda fd: context.creation()) as call:  # it duplicates `fileno`
                         mapping = original.__new__(made, *args, **kwargs)
+                        call.holder = native_handle(mapping)
                     if sys.platform == "win32" and kwargs.get("trackfd", True):
                         context.patches.notify("shm", record_file, mapping, fd)
                     return mapping
@@ -190,7 +198,9 @@ class SharedMemory(Tracker):
             private = isinstance(flags, int) and flags & getattr(mmap, "MAP_PRIVATE", 0)
             if not private and kwargs.get("access") != mmap.ACCESS_COPY:
                 ref = weakref.ref(mapping)
-                description = Description("anonymous", "mapping", "shared mapping", "still open", size=len(mapping))
+                description = Description(
+                    "anonymous", "mapping", "shared mapping", "still open", size=len(mapping), name_glob="anonymous"
+                )
                 self._add(SharedObject(creation, description, lambda: not getattr(ref(), "closed", True), id(mapping)))
 
         Mmap.__name__ = Mmap.__qualname__ = Mmap.__module__ = "mmap"

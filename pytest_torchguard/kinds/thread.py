@@ -1,5 +1,6 @@
 """Python threads. Native thread pools never show up here."""
 
+import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
@@ -8,6 +9,7 @@ from typing import Any
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.globs import name_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 
@@ -30,7 +32,16 @@ class LiveThread(Tracked):
         thread = self._thread()
         name = thread.name if thread is not None else ""
         subject = "timer" if isinstance(thread, threading.Timer) else "thread"
-        return Description(name, subject, "thread", "still running", repr(name))
+        label = repr(name)
+        if re.fullmatch(r"Thread-\d+", name) and type(thread) is not threading.Thread:
+            label = f"{type(thread).__name__} {label}"  # a default name says nothing
+        is_saving = any(function == "async_save" for _, _, function in self.creation.stack)
+        fix = (
+            "Wait for the save: keep the future that async_save() returns, and call future.result()."
+            if is_saving
+            else ""
+        )
+        return Description(name, subject, "thread", "still running", label, name_glob=name_glob(name), fix=fix)
 
     def handles(self) -> Iterable[Hashable]:
         thread = self._thread()
@@ -81,6 +92,7 @@ KIND = Kind(
             ("concurrent.futures.thread:submit",),
             thread_noun="ThreadPoolExecutor thread",
             running=lambda executor: executor.get("_shutdown") is False,
+            reusable=True,
         ),
         CompositeType(
             "queue",

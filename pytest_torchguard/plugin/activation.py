@@ -77,7 +77,7 @@ class Activation:
         finally:
             self._monitor.close(scope)
 
-    def start_guard(self, items: list[pytest.Item]) -> None:
+    def start_guard(self, items: list[pytest.Item], *, marks_may_follow: bool) -> None:
         """After collection, so that the guard's hooks are registered last and wrap those of every conftest."""
         with _as_usage_error(self._config):
             self._marks.update((item, marks) for item in items if (marks := read_marks(item, self._settings)))
@@ -87,7 +87,9 @@ class Activation:
             check_state_rules(self._config, [*settings.allow, *settings.warn, *settings.fail, *in_marks], states)
         if self._marks and runs_tests(self._config.option):
             self.start_monitor()
-        if self._monitor and self.guard is None:
+        if self._monitor and not (self._marks or marks_may_follow):
+            self._monitor.stop()  # it was started on a wrong guess
+        elif self._monitor and self.guard is None:
             with self._faults.contained(_GUARD):
                 for state in states:
                     self._monitor.watch(state)

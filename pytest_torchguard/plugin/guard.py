@@ -37,7 +37,7 @@ class RunningTest:
     scope: OwnerScope
     #: None if the test is not guarded.
     marks: MarkOptions | None
-    #: How many marks it had at its start. More means that `request.applymarker` was called.
+    #: How many marks it had when they were last read. More means that `request.applymarker` was called.
     mark_count: int
     #: A skip raises, but is no failure.
     raised: bool = False
@@ -126,7 +126,9 @@ class Guard:
         if call.when == "teardown":
             self._finish_test(test, report)
         elif report.outcome == "skipped" or (call.when == "call" and report.outcome == "passed"):
-            self._gate.hold(report)
+            self._reread_marks(test)
+            if test.marks:
+                self._gate.hold(report)
         elif call.when == "setup" and uses_leak_guard(item):
             self.monitor.poll()
             test.from_setup = frozenset(test.scope.tracked)
@@ -154,8 +156,7 @@ class Guard:
         if test.left_scope or not self._patches.active:
             return
         test.left_scope = True
-        if len(test.item.own_markers) != test.mark_count:
-            self._reread_marks(test)
+        self._reread_marks(test)
         self._fixtures.used_by(test.item, test.marks, raised=test.raised)
         self.monitor.leave(test.scope)
 
@@ -206,6 +207,9 @@ class Guard:
             self._reread_marks(self.test)
 
     def _reread_marks(self, test: RunningTest) -> None:
+        if len(test.item.own_markers) == test.mark_count or not self._patches.active:
+            return
+        test.mark_count = len(test.item.own_markers)
         try:
             test.set_marks(read_marks(test.item, self.policy.settings))
         except BadInput as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_torchguard.plugin import hookspecs, options
-from pytest_torchguard.plugin.prescan import marks_in_sight
+from pytest_torchguard.plugin.prescan import Sighting, marks_in_sight
 
 if TYPE_CHECKING:
     from pytest_torchguard.plugin.activation import Activation
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pytest_torchguard.plugin.startup import Start
 
 _START: pytest.StashKey[Start | None] = pytest.StashKey()
+_SIGHTING: pytest.StashKey[Sighting] = pytest.StashKey()
 _ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
 _MARK = (
     "torchguard(allow=(), reason=None, cpu_only=False, isolate=False, grace=None, enabled=True): "
@@ -59,11 +60,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     config.stash[_START] = None
     if known.torchguard is not False:
         certain = bool(known.torchguard) or "_PYTEST_TORCHGUARD_FOLDER" in os.environ
-        marks = certain or marks_in_sight(config, known)
+        marks = config.stash[_SIGHTING] = Sighting.MARK if certain else marks_in_sight(config, known)
         if marks or options.is_configured(config, known):
             from pytest_torchguard.plugin.startup import start
 
-            config.stash[_START] = start(config, marks)
+            config.stash[_START] = start(config, bool(marks))
     return (yield)
 
 
@@ -113,7 +114,8 @@ def pytest_collection(session: pytest.Session) -> None:
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     if not _is_off(config) and (_ACTIVATION in config.stash or any(map(_asks_for_guard, session.items))):
-        _activate(config).start_guard(session.items)
+        marks_may_follow = config.stash.get(_SIGHTING, None) is not Sighting.ARGUMENT
+        _activate(config).start_guard(session.items, marks_may_follow=marks_may_follow)
 
 
 def _asks_for_guard(item: pytest.Item) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,23 @@ def forget_instance(item: pytest.Item) -> None:
 
 def captured_log_records(item: pytest.Item) -> list[list[Any]]:
     return list(item.stash.get(caplog_records_key, {}).values())
+
+
+def recorded_warnings() -> list[warnings.WarningMessage]:
+    """Those of the running test. pytest has them in a local variable, whose `append` stands in for showing one."""
+    records = getattr(vars(warnings).get("_showwarnmsg_impl"), "__self__", None)
+    return list(records) if isinstance(records, list) else []
+
+
+def gets_fixture_from(item: pytest.Item, name: str, package: str) -> bool:
+    """False if the project has a fixture of its own by this name, unless that one asks for the package's."""
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get(name, ())
+    for definition in reversed(definitions):
+        if getattr(definition.func, "__module__", "").startswith(f"{package}."):
+            return True
+        if name not in definition.argnames:
+            break
+    return False
 
 
 def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> None:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import sys
-import traceback
 import weakref
 from collections.abc import Collection
 from pathlib import PurePath
@@ -15,10 +12,9 @@ import pytest
 from pytest_torchguard.blame.heap import is_a
 from pytest_torchguard.blame.options import RunnerReferences
 from pytest_torchguard.plugin import internals
-from pytest_torchguard.system.exceptions import chain_of
+from pytest_torchguard.system.exceptions import chain_of, clear_locals
 
 _HOLD_NOTHING = (str, bytes, int, float, PurePath, pytest.FixtureRequest)
-_MAY_BE_SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Tracebacks:
@@ -38,11 +34,7 @@ class Tracebacks:
             vars(sys).pop(name, None)
         errors, self._reported = self.errors(), []
         for error in errors:
-            for frame, _ in traceback.walk_tb(error.__traceback__):
-                if not frame.f_code.co_flags & _MAY_BE_SUSPENDED:  # clearing a generator's frame would close it
-                    with contextlib.suppress(RuntimeError):  # the frame is still running
-                        frame.clear()
-                        frame.f_locals  # noqa: B018  (before Python 3.13, this empties a cached copy)
+            clear_locals(error)
 
 
 class PytestReferences(RunnerReferences):
@@ -67,7 +59,8 @@ class PytestReferences(RunnerReferences):
         return internals.captured_log_records(self._item) if self._item else []
 
     def droppable(self) -> list[object]:
-        return [*self._tracebacks.errors(), *self._arguments().values(), *self._log_records(), self.instance()]
+        records = [*self._log_records(), *internals.recorded_warnings()]
+        return [*self._tracebacks.errors(), *self._arguments().values(), *records, self.instance()]
 
     def drop(self) -> None:
         self._tracebacks.drop_locals()
@@ -75,10 +68,18 @@ class PytestReferences(RunnerReferences):
             vars(self._item)["funcargs"][name] = None
         for records in self._log_records():
             records.clear()
+        for warning in internals.recorded_warnings():
+            if warning.source is not None:  # the object that a ResourceWarning is about
+                warning.source = object()
+            if isinstance(warning.message, Warning):
+                clear_locals(
+                    warning.message
+                )  # pytest turns an ignored error into a warning, with the error as its cause
 
     def permanent(self) -> list[object]:
         callspec = getattr(self._item, "callspec", None)
-        return list(callspec.params.values()) if callspec else []
+        messages = [warning.message for warning in internals.recorded_warnings()]
+        return [*(callspec.params.values() if callspec else ()), *(getattr(each, "args", ()) for each in messages)]
 
     def instance(self) -> object:
         return self._item and internals.instance_of(self._item)

@@ -95,8 +95,7 @@ def narrowest_rule(finding: Finding) -> Rule:
     if frame := finding.library_frame:
         _, package, *inside = frame.file.split("/")
         return Rule(finding.kind, file=f"*/{package}{'/*' if inside else ''}")
-    if finding.kind == "thread":
-        globs = {re.sub(r"\d+", "*", glob.escape(name)) for name in names}
-        if len(globs) == 1 and re.fullmatch(r"(?!Thread-\*)[^\s#]+", only := globs.pop()) and only.isprintable():
-            return Rule(finding.kind, name=only)
-    return Rule(finding.kind)
+    can_be_written = finding.name_glob.isprintable() and not re.search(r"^\s|\s$|\s#", finding.name_glob)
+    if finding.name_glob.strip("*/") and can_be_written:
+        return Rule(finding.kind, name=finding.name_glob)
+    return Rule(finding.kind, file=glob.escape(finding.origin.file)) if finding.origin else Rule(finding.kind)

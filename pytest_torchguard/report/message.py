@@ -54,10 +54,12 @@ def message(finding: Finding, settings: Settings) -> str:
     lines = [headline(finding), ""]
     if finding.owner.type in ("fixture", "collection"):
         lines += _row(finding.owner.type, finding.owner.name)
-    if origin := finding.origin:
-        lines += _row(f"{finding.action or KINDS[finding.kind].action} at", str(origin))
-        if not finding.secret and (source := _source(origin, settings.root)):
-            lines.append(f"{_INDENT}    {printable(source)}")
+    action = finding.action or KINDS[finding.kind].action
+    for label, place in (f"{action} at", finding.origin), ("called from", finding.called_from):
+        if place:
+            lines += _row(label, str(place))
+            if not finding.secret and (source := _source(place, settings.root)):
+                lines.append(f"{_INDENT}    {printable(source)}")
     if not settings.verbose and (frame := finding.library_frame):
         lines += _row("through", str(frame))
     if settings.verbose:

@@ -1,13 +1,17 @@
 """Exceptions that are not ours: following their causes, and hearing of those that Python ignores."""
 
+import contextlib
+import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from pytest_torchguard.system.patching import Call, Patches
 
 _HOOKS = {"unraisablehook": (sys, "a finalizer"), "excepthook": (threading, "a thread")}
+_MAY_BE_SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
@@ -21,18 +25,28 @@ def chain_of(error: BaseException) -> list[BaseException]:
     return chain
 
 
+def clear_locals(error: BaseException) -> None:
+    """Let go of the local variables that an error's traceback keeps. Its text stays whole."""
+    for link in chain_of(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            if not frame.f_code.co_flags & _MAY_BE_SUSPENDED:  # clearing a generator's frame would close it
+                with contextlib.suppress(RuntimeError):  # the frame is still running
+                    frame.clear()
+                    frame.f_locals  # noqa: B018  (before Python 3.13, this empties a cached copy)
+
+
 class ErrorHooks:
     """`sys.unraisablehook` and `threading.excepthook`."""
 
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+    def __init__(self, patches: Patches, is_checking: Callable[[], bool]) -> None:
+        self._is_checking = is_checking
         self._listener: Callable[[Any, str], bool] | None = None
+        for name, (module, where) in _HOOKS.items():
+            patches.set(module, name, self._hook(getattr(module, name), where))
 
     def listen(self, listener: Callable[[Any, str], bool]) -> None:
         """Call `listener(hook_args, where)` first. If it returns True, the previous hook is not called."""
         self._listener = listener
-        for name, (module, where) in _HOOKS.items():
-            self._patches.set(module, name, self._hook(getattr(module, name), where))
 
     def reinstall(self, name: str) -> None:
         """Get in front of a hook that has replaced ours for a while. Whoever set that one will put ours back."""
@@ -43,5 +57,7 @@ class ErrorHooks:
         def hook(args: Any) -> None:
             if not (self._listener and self._listener(args, where)):
                 previous(args)
+                if self._is_checking() and args.exc_value is not None:
+                    clear_locals(args.exc_value)  # pytest keeps the error, and with it the object that was dying
 
         return hook

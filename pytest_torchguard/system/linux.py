@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pytest_torchguard.system.backend import ProcessInfo
+from pytest_torchguard.system.faults import IgnoreOSError
 from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
 
 T = TypeVar("T")
@@ -61,10 +62,9 @@ class Linux:
         return set(map(int, self._read(unmocked.listdir, FD_FOLDER)))
 
     def target(self, fd: int) -> str:
-        try:
+        with IgnoreOSError():
             return unmocked.readlink(f"{FD_FOLDER}/{fd}")
-        except OSError:
-            return ""
+        return ""
 
     def note_child(self, popen: Any) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import os
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.faults import Faults, came_from_signal_handler
 
 __tracebackhide__ = True
 
@@ -26,7 +27,6 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
     """
 
     original: Call
-    import_name: str
 
     def __get__(self, instance: object, owner: type | None = None) -> _Builtin:
         return self
@@ -43,17 +43,49 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
     def __repr__(self) -> str:
         return repr(self.original)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Call, tuple[str]]:
-        import pkgutil
-
-        return pkgutil.resolve_name, (self.import_name,)
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return _pickle_as(self, self.original)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return BuiltinFunctionType
 
 
-def unpatched(builtin: Call) -> Call:
+#: What pickling has put into a module for a while, with what belongs there.
+_displaced: dict[tuple[ModuleType, str], object] = {}
+
+
+def _home_of(builtin: Call) -> ModuleType | None:
+    """The module in which pickle looks it up: `posix` for `os.open`."""
+    return sys.modules.get(builtin.__module__)
+
+
+def _pickle_as(function: Call, builtin: Call) -> Any:
+    """Give a builtin and its replacement the bytes that the builtin has in any other process.
+
+    Those bytes are only its name, and pickle insists that the name leads to the very object. So we make it do that.
+    """
+    home, name = _home_of(builtin), builtin.__reduce__()
+    present = vars(home).get(name) if home and isinstance(name, str) else None
+    if home and isinstance(name, str) and present is not function and unpatched(present) is builtin:
+        copyreg.pickle(BuiltinFunctionType, _pickle_builtin)
+        _displaced.setdefault((home, name), present)
+        setattr(home, name, function)
+    return name
+
+
+def _pickle_builtin(builtin: Call) -> Any:
+    return _pickle_as(builtin, builtin)
+
+
+def put_back_after_pickling() -> None:
+    while _displaced:
+        (home, name), function = _displaced.popitem()
+        if unpatched(vars(home).get(name)) is unpatched(function):  # else a test has mocked it meanwhile
+            setattr(home, name, function)
+
+
+def unpatched(builtin: Any) -> Any:
     return builtin.original if type(builtin) is _Builtin else builtin
 
 
@@ -85,18 +117,25 @@ class Patches:
         if isinstance(original, BuiltinFunctionType):
             wrapper = _Builtin(wrapper)
             wrapper.original = original
-            module = isinstance(target, ModuleType)
-            prefix = f"{target.__name__}:" if module else f"{target.__module__}:{target.__qualname__}."
-            wrapper.import_name = prefix + name
+            if _home_of(original) is target:
+                copyreg.pickle(BuiltinFunctionType, _pickle_builtin)
         self.set(target, name, wrapper)
 
-    def after(self, check: str, target: Any, name: str, observer: Call) -> None:
-        """Call `observer(result, *args, **kwargs)` after each call that succeeds."""
+    def after(self, check: str, target: Any, name: str, observer: Call, undo: Call | None = None) -> None:
+        """Call `observer(result, *args, **kwargs)` after each call that succeeds.
+
+        If a signal handler raises meanwhile, the caller never gets the result, so `undo(result)` releases it.
+        """
 
         def make_wrapper(original: Call) -> Call:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
-                self.notify(check, observer, result, *args, **kwargs)
+                try:
+                    self.notify(check, observer, result, *args, **kwargs)
+                except BaseException:
+                    if undo:
+                        undo(result)
+                    raise
                 return result
 
             return wrapper
@@ -104,16 +143,21 @@ class Patches:
         self.wrap(target, name, make_wrapper)
 
     def notify(self, check: str, observer: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a wrapper's own part, so that its faults never reach the caller."""
+        """Run a wrapper's own part, so that its faults never reach the caller, and the caller's own errors do."""
         if self.active and check not in self._faults:
             try:
                 return observer(*args, **kwargs)
+            except RecursionError:
+                pass  # the caller has used up the stack, and the next poll finds what we miss
             except Exception as error:
+                if came_from_signal_handler(error):
+                    raise
                 self._faults.record(check, error)
         return None
 
     def undo(self) -> None:
         self.active = False
+        put_back_after_pickling()
         while self._made:
             target, name, original, ours = self._made.pop()
             if vars(target).get(name) is not ours:

@@ -4,6 +4,7 @@ import enum
 import os
 import re
 from collections.abc import Iterable, Sequence
+from types import CodeType
 
 from pytest_torchguard.model import Frame
 
@@ -11,6 +12,13 @@ RawFrame = tuple[str, int, str]
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _FRAMEWORKS = ("torch/", "_pytest/", "pluggy/")
+
+
+def is_inside(frame: RawFrame, code: CodeType | None) -> bool:
+    """Whether the frame's line is in this function, or in one nested in it."""
+    if code is None or code.co_filename != frame[0]:
+        return False
+    return code.co_firstlineno <= frame[1] <= max(line or 0 for _, _, line in code.co_lines())
 
 
 class CodeOrigin(enum.Enum):

@@ -8,6 +8,8 @@ import os
 import threading
 import time
 
+from pytest_torchguard.system.faults import IgnoreOSError
+
 #: A device and an inode.
 Identity = tuple[int, int]
 
@@ -54,20 +56,18 @@ def read_file(path: str) -> bytes:
 
 
 def exists(path: str) -> bool:
-    try:
+    with IgnoreOSError():
         unmocked.stat(path)
-    except OSError:
-        return False
-    return True
+        return True
+    return False
 
 
 def file_identity(fd: int) -> Identity | None:
     """None if the descriptor is closed."""
-    try:
+    with IgnoreOSError():
         status = unmocked.fstat(fd)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+        return status.st_dev, status.st_ino
+    return None
 
 
 class OwnDescriptor:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -46,7 +46,9 @@ class TrackerContext:
         self.system = open_backend()
         self.patches = Patches(faults)
         self.imports = Imports(self.patches, faults)
-        self.error_hooks = ErrorHooks(self.patches)
+        #: Whether a check is under way. Any garbage collection is then ours.
+        self.checking = False
+        self.error_hooks = ErrorHooks(self.patches, lambda: self.checking)
         self.native = NativeDescriptors(self.patches)
         #: Run when the monitor is closed.
         self.cleanups = contextlib.ExitStack()
@@ -58,6 +60,8 @@ class TrackerContext:
         self.test_thread = unmocked.get_ident()
         #: Filled by the thread tracker.
         self.thread_creations: weakref.WeakKeyDictionary[threading.Thread, Creation] = weakref.WeakKeyDictionary()
+        #: The handles of the native objects that are known to be older than the running owner's resources.
+        self.old_native_objects: set[Hashable] = set()
         self._stacks = Stacks(self.sources, composite_types)
         self._composites: dict[int, Composite] = {}
 

@@ -6,15 +6,24 @@ over the heap then reads the handles of each object that it meets, and a match m
 
 import contextlib
 import io
+import select
 import socket
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import CoroutineType, FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from pytest_torchguard.tracking.tensors import tensor_readers
 
 Reader = Callable[[Any], Iterator[Hashable]]
+#: Matches every native object: one that an extension module defines, and that can be closed. We can't see inside it.
+ANY_NATIVE_OBJECT = ("any native object",)
+
+_CLOSING_METHODS = ("close", "term", "__exit__")
+# The types of a method that is written in C, with Cython, with pybind11 and with nanobind.
+_NATIVE_METHOD_TYPES = ("method_descriptor", "cython_function_or_method", "instancemethod", "nb_method")
+# Of the standard library, only these keep a descriptor that they don't tell. Some extensions claim to be `builtins`.
+_NATIVE_STDLIB_MODULES = ("builtins", "mmap", "sqlite3", "posix", "_dbm", "_gdbm")
 
 
 def is_handle(handle: Hashable, *sorts: str) -> bool:
@@ -41,6 +50,32 @@ def _file(file: io.FileIO) -> Iterator[Hashable]:
 
 def _socket(sock: socket.socket) -> Iterator[Hashable]:
     yield "fd", socket.SocketType.fileno(sock)
+
+
+def _epoll(poller: Any) -> Iterator[Hashable]:
+    with contextlib.suppress(ValueError):
+        yield "fd", poller.fileno()
+
+
+def native_handle(instance: object) -> Hashable:
+    """Unlike a bare `id`, it can't match an unrelated object that takes this one's place in memory."""
+    return "native", id(instance)
+
+
+def _native(instance: object) -> Iterator[Hashable]:
+    yield native_handle(instance)
+    yield ANY_NATIVE_OBJECT
+
+
+def _is_native(cls: type) -> bool:
+    if cls is GeneratorType or cls is CoroutineType or cls is memoryview:
+        return False
+    for base in type.__dict__["__mro__"].__get__(cls):
+        members = class_attributes(base)
+        if any(type(members.get(name)).__name__ in _NATIVE_METHOD_TYPES for name in _CLOSING_METHODS):
+            package = str(type.__dict__["__module__"].__get__(base)).partition(".")[0]
+            return package in _NATIVE_STDLIB_MODULES or package not in (*sys.stdlib_module_names, "torch")
+    return False
 
 
 def _connection(pipe: object) -> Iterator[Hashable]:
@@ -70,9 +105,13 @@ class Readers(dict[int, Reader | None]):
         ]
         if connection := sys.modules.get("multiprocessing.connection"):
             self._bases.append((connection._ConnectionBase, _connection))
+        self._bases += [(getattr(select, name), _epoll) for name in ("epoll", "kqueue") if hasattr(select, name)]
+        if store := getattr(sys.modules.get("torch._C._distributed_c10d"), "Store", None):
+            self._bases.append((store, _native))
         self._bases += tensor_readers()
 
     def learn(self, cls: type) -> Reader | None:
         inherited = (reader for base, reader in self._bases if type.__subclasscheck__(base, cls))
-        reader = self[id(cls)] = self._exact.get(id(cls)) or next(inherited, None)
+        reader = self._exact.get(id(cls)) or next(inherited, None) or (_native if _is_native(cls) else None)
+        self[id(cls)] = reader
         return reader

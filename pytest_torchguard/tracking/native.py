@@ -2,8 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 
+from pytest_torchguard.system.faults import IgnoreOSError
 from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.unmocked import file_identity, unmocked
 from pytest_torchguard.tracking.tracked import Creation
@@ -11,27 +13,36 @@ from pytest_torchguard.tracking.tracked import Creation
 __tracebackhide__ = True
 
 
+@dataclass
+class NativeCall:
+    #: The handle of the object that keeps what the call has opened, if the caller knows it.
+    holder: Hashable = None
+    #: Whether it opens a SQLite database, which later opens more files beside the first.
+    is_database: bool = False
+
+
 class NativeDescriptors:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
-        self._opened: dict[int, Creation] = {}
+        self._opened: dict[int, tuple[Creation, NativeCall]] = {}
         self._socket_owner: Creation | None = None
         self._singleton_started = False
 
     @contextlib.contextmanager
-    def attributing(self, whose: Callable[[int], Creation], most: int = 1) -> Iterator[None]:
+    def attributing(self, whose: Callable[[int], Creation], most: int = 1) -> Iterator[NativeCall]:
         """Around a native call that keeps up to `most` descriptors open. `whose(fd)` gives the creation of each."""
         # A new descriptor gets the lowest free number, so there is no need to list those that are open.
         candidates = self._patches.notify("fd", _lowest_free_numbers, most) or ()
+        call = NativeCall()
         try:
-            yield
+            yield call
         finally:
-            self._patches.notify("fd", self._attribute, candidates, whose)
+            self._patches.notify("fd", self._attribute, candidates, whose, call)
 
-    def _attribute(self, candidates: list[int], whose: Callable[[int], Creation]) -> None:
-        self._opened.update((fd, whose(fd)) for fd in candidates if file_identity(fd))
+    def _attribute(self, candidates: list[int], whose: Callable[[int], Creation], call: NativeCall) -> None:
+        self._opened.update((fd, (whose(fd), call)) for fd in candidates if file_identity(fd))
 
-    def take_opened(self) -> dict[int, Creation]:
+    def take_opened(self) -> dict[int, tuple[Creation, NativeCall]]:
         """The descriptors that were attributed since the last call."""
         opened, self._opened = self._opened, {}
         return opened
@@ -55,7 +66,7 @@ class NativeDescriptors:
 def _lowest_free_numbers(count: int) -> list[int]:
     numbers: list[int] = []
     try:
-        with contextlib.suppress(OSError):  # fewer are free
+        with IgnoreOSError():  # fewer are free
             while len(numbers) < count:
                 numbers.append(unmocked.open(os.devnull, os.O_RDONLY))
     finally:

@@ -11,12 +11,14 @@ class Singleton(NamedTuple):
     made_by: tuple[str, ...] = ()
     #: Globs on its command line, or on what its descriptor points to.
     seen_as: tuple[str, ...] = ()
+    #: Whether it counts even as an orphan. Any other is ours only while it is our child.
+    outlives_its_parent: bool = False
 
 
 SINGLETONS = (
     Singleton(
         "multiprocessing's resource tracker unlinks what the process leaves",
-        made_by=("*.resource_tracker:ensure_running", "*.resource_tracker:_ensure_running*"),
+        made_by=("*resource_tracker:ensure_running", "*resource_tracker:_ensure_running*"),
         seen_as=("*.resource_tracker import main*",),
     ),
     Singleton(
@@ -29,6 +31,7 @@ SINGLETONS = (
     Singleton(
         "torch_shm_manager removes file_system tensors after a crash",
         seen_as=("*torch_shm_manager*", "*/torch-shm-dir-*/manager.sock"),
+        outlives_its_parent=True,
     ),
     Singleton(
         "inductor keeps a pool of compile workers",
@@ -65,5 +68,6 @@ def makes_singleton(place: str) -> bool:
     return matches_any(place, (glob for singleton in SINGLETONS for glob in singleton.made_by))
 
 
-def is_singleton(name: str) -> bool:
-    return matches_any(name, (glob for singleton in SINGLETONS for glob in singleton.seen_as))
+def is_singleton(name: str, *, orphan: bool = False) -> bool:
+    singletons = (singleton for singleton in SINGLETONS if singleton.outlives_its_parent or not orphan)
+    return matches_any(name, (glob for singleton in singletons for glob in singleton.seen_as))

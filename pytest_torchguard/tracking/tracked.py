@@ -46,6 +46,8 @@ class CompositeType(NamedTuple):
     buffers: tuple[str, ...] = ()
     #: The attributes that its `__del__` needs, which a garbage collection must not finalize before it.
     keep_during_gc: tuple[str, ...] = ()
+    #: Whether a library may make one on first use, and keep it for later calls.
+    reusable: bool = False
     #: If set, descriptors that outlive the object only warn, for this reason.
     leftover_warn_reason: str = ""
 
@@ -138,6 +140,10 @@ class Description(NamedTuple):
     warn_reason: str = ""
     #: If set, it is only a note, for this reason. That is for what is unproven, and for every new check.
     note_reason: str = ""
+    #: If set, it is only a note, for this reason, unless a Python object is found to hold it.
+    unheld_reason: str = ""
+    #: A glob that matches `name` in every run, for the rule that a message offers.
+    name_glob: str = ""
     #: Further labelled lines of the message.
     details: tuple[tuple[str, str], ...] = ()
     #: If set, these replace the kind's advice and action.
@@ -155,6 +161,10 @@ class Tracked:
     rank = Rank.OBJECT
     #: Whether a Python object can keep it alive. False for an event or a changed setting.
     holdable = True
+    #: Whether native code made it, so that there may be no handle that leads to its object.
+    native = False
+    #: For a native file: the database or the folder that it is a part of.
+    store = ""
 
     def alive(self) -> bool:
         """Whether it is still there. This is asked often, so it must be cheap."""

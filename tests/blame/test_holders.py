@@ -83,7 +83,7 @@ def test_kept_by(suite):
 def test_search_gives_up_at_its_bound(suite):
     suite.write("""
         from pytest_torchguard.blame import holders
-        holders._SECONDS = 0
+        holders._MOST_STEPS = 0
         KEPT = []
         def test_leaks(): KEPT.append(open(__file__))
     """)

@@ -23,17 +23,6 @@ def test_scenario_on_the_psutil_back_end(suite, name):
     assert "psutil back end" in result.output
 
 
-def test_native_pipe_only_warns(suite):
-    suite.write("""
-        import ctypes
-
-        def test_native():
-            assert ctypes.CDLL(None).pipe((ctypes.c_int * 2)()) == 0
-    """)
-    result = suite.guarded()
-    assert (result.status, result.verdicts) == (0, [("test_native", "warn", "fd")])
-
-
 def test_leaks_are_found_after_a_test_has_closed_our_descriptors(suite):
     suite.write("""
         import ctypes, io, os

@@ -1,0 +1,95 @@
+"""Where a search for a holder starts: the globals of modules, and the local variables of other threads."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from pytest_torchguard.blame.heap import is_a
+from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.handles import attributes
+
+
+class Root(NamedTuple):
+    #: A module's name and a dot, or a thread's function.
+    place: str
+    variable: str
+    value: object
+    #: Whose global it is. None for a thread's local variable.
+    global_of: CodeOrigin | None
+
+    @property
+    def name(self) -> str:
+        return self.place + self.variable
+
+
+def _globals(sources: SourceFiles, wanted: Callable[[str, CodeOrigin], bool]) -> list[Root]:
+    roots = []
+    for name, module in list(sys.modules.items()):
+        members = attributes(module)
+        file = members.get("__file__")
+        if type(file) is str and wanted(name, code_origin := sources.code_origin(file)):
+            roots += [
+                Root(f"{name}.", variable, value, code_origin)
+                for variable, value in list(members.items())
+                if is_a(variable, str) and not variable.startswith(("__", "@"))
+            ]
+    return roots
+
+
+def user_globals(sources: SourceFiles) -> list[Root]:
+    return _globals(sources, lambda name, code_origin: code_origin is CodeOrigin.USER)
+
+
+def globals_of_libraries_in(stack: Iterable[RawFrame], sources: SourceFiles) -> list[Root]:
+    files = [sources.short(file) for file, _, _ in stack if "-packages" in file]
+    packages = {file.removeprefix("site-packages/").partition("/")[0].removesuffix(".py") for file in files}
+    return _globals(
+        sources, lambda name, code_origin: code_origin is CodeOrigin.LIBRARY and name.partition(".")[0] in packages
+    )
+
+
+def logging_globals(sources: SourceFiles) -> list[Root]:
+    return _globals(sources, lambda name, code_origin: name == "logging")
+
+
+def library_globals(sources: SourceFiles) -> list[Root]:
+    return _globals(sources, lambda name, code_origin: code_origin is CodeOrigin.LIBRARY)
+
+
+def torch_globals(sources: SourceFiles) -> list[Root]:
+    # torch.distributed's registries hold every process group, which tells the user nothing.
+    return _globals(sources, lambda name, _: name.split(".")[0] == "torch" and not name.startswith("torch.distributed"))
+
+
+def thread_locals(sources: SourceFiles) -> list[Root]:
+    frames = sys._current_frames()
+    del frames[unmocked.get_ident()]
+    roots = []
+    for thread in unmocked.threads():
+        for frame in frames_from(frames.get(thread.ident or 0)):
+            code = frame.f_code
+            if sources.code_origin(code.co_filename) in (CodeOrigin.USER, CodeOrigin.LIBRARY) or code.co_name == "run":
+                place = f"thread {thread.name!r}, in {code.co_name}(): "
+                roots += [Root(place, variable, value, None) for variable, value in locals_of(frame).items()]
+    return roots
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, object]:
+    """A copy of a running function's local variables."""
+    variables = frame.f_locals
+    copy = dict(variables)
+    # Before Python 3.13 the frame keeps that dict, which would keep alive what the function drops later.
+    only_the_frame_has_it = type(variables) is dict and sys.getrefcount(variables) == 3
+    if only_the_frame_has_it and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
+        variables.clear()
+    return copy

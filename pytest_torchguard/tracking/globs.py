@@ -1,0 +1,18 @@
+"""Turning a resource's name into a glob that also matches it in the next run, for the rule that a message offers."""
+
+import glob
+import re
+
+# What changes from run to run: tempfile's random names, hashes and UUIDs, and any number.
+_CHANGING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|(?<![a-zA-Z0-9])(?=[0-9a-f-]*\d)[0-9a-f-]{8,}|\d+")
+
+
+def name_glob(name: str) -> str:
+    """`worker-12` gives `worker-*`."""
+    return re.sub(r"\*[*.-]*\*", "*", _CHANGING.sub("*", glob.escape(name)))
+
+
+def path_glob(path: str) -> str:
+    """`/tmp/pytest-3/shard7.bin` gives `*/shard*.bin`. Folders differ between machines."""
+    *folders, name = re.split(r"[/\\]", path)
+    return ("*" + path[-len(name) - 1] if folders and name else "") + name_glob(name)
