@@ -43,6 +43,15 @@ class CacheSlot(NamedTuple):
     repeatable: bool = True
 
 
+class ChildProcess(NamedTuple):
+    pid: int
+    name: str
+    rank: int | None
+
+    def __str__(self) -> str:
+        return f"{self.name if self.rank is None else f'rank {self.rank}'} (pid {self.pid})"
+
+
 @dataclass(frozen=True)
 class Finding:
     """One leaked object, or one event, with its owner."""
@@ -67,6 +76,8 @@ class Finding:
     reason: str | None = None
     #: What to do about it.
     fix: str = ""
+    #: The child processes in which it was found. Empty for pytest's own.
+    processes: tuple[ChildProcess, ...] = ()
     # The fields below are private to the plugin, and are not in the JSON report.
     #: The verb before the origin in a message, as in "opened at". If empty, the kind's is used.
     action: str = ""
@@ -123,6 +134,7 @@ def to_plain(finding: Finding) -> Plain:
         "details": dict(finding.details),
         "reason": finding.reason,
         "fix": finding.fix,
+        "processes": [process._asdict() for process in finding.processes],
     }
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "conftest_examples"
-NEED_TORCH = {"leaky_loader", "shared_loader", "process_group", "cpu_and_cuda"}
+NEED_TORCH = {"leaky_loader", "shared_loader", "process_group", "cpu_and_cuda", "two_ranks"}
 SUMMARIES = {
     "leaky_loader": "3 tests guarded, 1 leak (1 dataloader); report only",
     "marking_tests": "3 tests guarded, no leaks",
     "guard_a_folder": "1 test guarded, no leaks",
     "shared_loader": "2 tests guarded, no leaks",
     "process_group": "2 tests guarded, no leaks",
+    "two_ranks": "3 tests guarded, no leaks",
     "cpu_and_cuda": "2 tests guarded, no leaks",
     "third_party_threads": "1 test guarded, 1 accepted finding (1 thread)",
     "ci_gate": "2 tests guarded, 1 accepted finding (1 fd)",

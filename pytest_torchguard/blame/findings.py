@@ -102,6 +102,7 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
         holder=holder,
         details=tuple(details),
         fix=fix,
+        processes=tuple(each.process for each in leads if each.process),
         action=lead.action or kind.action,
         secret=lead.secret,
         called_from=called_from,

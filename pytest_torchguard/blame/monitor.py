@@ -233,6 +233,9 @@ class Monitor:
             with self.context.faults.contained(_BLAME):
                 self.context.old_native_objects |= native_objects(scope.roots())
 
+    def has_fixture(self, scope: OwnerScope) -> bool:
+        return scope in self._fixtures
+
     def remove_fixture(self, scope: OwnerScope) -> None:
         self._fixtures = [fixture for fixture in self._fixtures if fixture is not scope]
 

@@ -160,7 +160,7 @@ class SharedMemory(Tracker):
         self.context.patches.after("shm", synchronize.SemLock, "__init__", made)
 
     def _patch_mmap(self) -> None:
-        context, original = self.context, mmap.mmap
+        context, original = self.context, mmap.mmap.__mro__[-2]  # a fork has its parent's subclass in its place
 
         class PassesForMmap(type):
             def __instancecheck__(cls, instance: object) -> bool:

@@ -96,6 +96,24 @@ class Activation:
                 self.guard = Guard(self._config, self._policy, self._monitor, self._marks)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
+                if any(marks.children for marks in self._marks.values()):
+                    from pytest_torchguard.plugin.forked import ForkedTests  # late, like all that guards children
+
+                    self._config.pluginmanager.register(ForkedTests(self._marks, self._restart_guard))
+
+    def _restart_guard(self) -> Guard | None:
+        """In a fork that runs one test."""
+        from pytest_torchguard.plugin.forked import ForkedGuard
+
+        if self._monitor and self.guard:
+            with self._faults.contained(_GUARD):
+                inherited = self.guard
+                monitor = Monitor(self._monitor.context.options, Faults())
+                self.guard = ForkedGuard(self._config, self._policy, monitor, self._marks)
+                self._config.pluginmanager.unregister(inherited)
+                self._config.pluginmanager.register(self.guard)
+                return self.guard
+        return None
 
     def _session_payload(self) -> SessionPayload:
         if self.guard is None:

@@ -23,6 +23,10 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         value = ini_value(config, f"torchguard_{name}")
         return Settings._field_defaults[name] if value == "" else parse_seconds(value, place(f"torchguard_{name}"))
 
+    def switch(name: str) -> bool:
+        in_ini = parse_switch(ini_value(config, name) or False, place(name))
+        return bool(getattr(options, name, None)) or in_ini
+
     def rules(name: str) -> tuple[Rule, ...]:
         value = ini_value(config, name)
         return parse_rules(map(str, value if isinstance(value, list) else [value]), place(name))
@@ -44,13 +48,13 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
     paths = [path.resolve() for path in (json, html, baseline) if path]
     if len(set(paths)) < len(paths):
         raise BadInput("--torchguard-json, --torchguard-html and the baseline each need a file of their own.")
-    in_ini = parse_switch(ini_value(config, "torchguard") or False, place("torchguard"))
     return Settings(
         root=config.rootpath,
-        guard_all=bool(getattr(options, "torchguard", None)) or in_ini,
+        guard_all=switch("torchguard"),
         report_only=bool(flag("report_only")),
         strict=bool(flag("strict")) and not flag("report_only"),
         isolate=bool(flag("isolate")),
+        children=switch("torchguard_children"),
         verbose=getattr(options, "verbose", 0) > 0,
         json=json,
         html=html,

@@ -16,6 +16,7 @@ import pytest
 from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
 from pytest_torchguard.model import Fault, Finding, Owner
+from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
 from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers
 from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
@@ -78,6 +79,7 @@ class Guard:
         self._reports = ReportWriter(policy, self._faults)
         self._timeouts = Timeouts()
         config.pluginmanager.register(self._timeouts)
+        self._children = start_children(monitor, policy.settings, marks, self._test_with_children)
         watch_error_catchers(self._patches, monitor.context.error_hooks.reinstall)
 
     @pytest.hookimpl(tryfirst=True)
@@ -89,7 +91,7 @@ class Guard:
             self.test.set_marks(self._marks.get(item))
             self.monitor.enter(scope)
         elif item in self._marks:
-            self._faults["forked tests"] = Fault("a test that runs in a forked process can't be guarded")
+            self._faults["forked tests"] = Fault("a test that runs in a forked process needs --torchguard-children")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
@@ -139,6 +141,8 @@ class Guard:
         self._leave_scope(test)
         if test.marks and test.scope.tracked:
             test.findings += self.monitor.check(test.scope, self._options_for_test(test, test.marks))
+        if test.marks and self._children:
+            test.findings = self._children.check(test.scope, self._options_for_test(test, test.marks), test.findings)
         self.monitor.close(test.scope)
         while test.finished_fixtures:
             self._check_fixture(test.finished_fixtures.pop(0), test)
@@ -159,6 +163,9 @@ class Guard:
         self._reread_marks(test)
         self._fixtures.used_by(test.item, test.marks, raised=test.raised)
         self.monitor.leave(test.scope)
+
+    def _test_with_children(self) -> Owner | None:
+        return self.test.scope.owner if self.test and self.test.marks and self.test.marks.children else None
 
     def check_options(self, marks: MarkOptions, runner: RunnerReferences) -> CheckOptions:
         grace = self.policy.settings.grace if marks.grace is None else marks.grace
@@ -182,9 +189,14 @@ class Guard:
         self._leave_scope(test)
         if test.marks and test.scope.tracked:
             self.monitor.check_early(test.scope, self._options_for_test(test, test.marks))
+        if test.marks and self._children:
+            self._children.ask(test.scope, self._options_for_test(test, test.marks))
         for fixture in test.finished_fixtures:
             if fixture.marks:
-                self.monitor.check_early(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test))
+                options = self._options_for_fixture(fixture, fixture.marks, test)
+                self.monitor.check_early(fixture.scope, options)
+                if self._children:
+                    self._children.ask(fixture.scope, options)
 
     def _after_wider_teardown(self, fixture: WiderFixture) -> None:
         if self.test and self.test.tearing_down:
@@ -196,7 +208,11 @@ class Guard:
         if fixture.marks and not self._interrupted:
             if not fixture.failed:
                 self._fixtures_checked.add(fixture.scope.owner.name)
-            for finding in self.monitor.check(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
+            options = self._options_for_fixture(fixture, fixture.marks, test)
+            findings = self.monitor.check(fixture.scope, options)
+            if self._children:
+                findings = self._children.check(fixture.scope, options, findings)
+            for finding in findings:
                 self._fixture_findings.append(self.policy.conclude(finding, failed_anyway=fixture.failed))
         self.monitor.close(fixture.scope)
 

@@ -21,7 +21,7 @@ _START: pytest.StashKey[Start | None] = pytest.StashKey()
 _SIGHTING: pytest.StashKey[Sighting] = pytest.StashKey()
 _ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
 _MARK = (
-    "torchguard(allow=(), reason=None, cpu_only=False, isolate=False, grace=None, enabled=True): "
+    "torchguard(allow=(), reason=None, cpu_only=False, isolate=False, children=False, grace=None, enabled=True): "
     "fail this test if it leaves a resource behind."
 )
 

@@ -121,6 +121,16 @@ def extend_worker_exit_time(config: pytest.Config, seconds: float) -> None:
         nodes.EXIT_TIMEOUT = seconds
 
 
+def let_reports_leave_the_fork(patches: Patches) -> None:
+    """pytest-forked 1.7.5 can't send a report of pytest 9.2, whose node id is an object. The verdict would be lost."""
+
+    def use_plain_id(fields: dict[str, object], report: pytest.TestReport) -> None:
+        if fields.pop("_id", None) is not None:
+            fields["nodeid"] = report.nodeid
+
+    patches.after("forked tests", sys.modules.get("pytest_forked"), "serialize_report", use_plain_id)
+
+
 class ReportGate:
     """Holds a passed report back until the verdict, so that a leak is one FAILED and not an ERROR too.
 

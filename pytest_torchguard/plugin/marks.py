@@ -8,7 +8,7 @@ from pytest_torchguard.plugin.internals import gets_fixture_from, running_config
 from pytest_torchguard.policy.rules import BadInput, Rule, did_you_mean, parse_rules
 from pytest_torchguard.policy.settings import MarkOptions, Settings, parse_seconds
 
-_SWITCHES = ("cpu_only", "isolate", "enabled")
+_SWITCHES = ("cpu_only", "isolate", "children", "enabled")
 _ARGUMENTS = ("allow", "reason", "grace", *_SWITCHES)
 _PLAIN = MarkOptions()
 
@@ -32,7 +32,7 @@ def read_marks(item: pytest.Item, settings: Settings) -> MarkOptions | None:
     marks = list(item.iter_markers_with_node("torchguard"))
     if not (marks or settings.guard_all or uses_leak_guard(item)):
         return None
-    if not (marks or settings.isolate):
+    if not (marks or settings.isolate or settings.children):
         return _PLAIN
     allow: list[Rule] = []
     closest: dict[str, object] = {}
@@ -50,6 +50,7 @@ def read_marks(item: pytest.Item, settings: Settings) -> MarkOptions | None:
         grace=None if grace is None else parse_seconds(grace, item.nodeid),
         cpu_only=bool(closest.get("cpu_only")),
         isolate=bool(closest.get("isolate", settings.isolate)),
+        children=bool(closest.get("children", settings.children)),
     )
 
 

@@ -8,6 +8,7 @@ SWITCHES = {
     "report-only": "Report everything, and exit as pytest would without the plugin.",
     "strict": "Also fail on warnings, stale baseline entries and checks that were switched off.",
     "isolate": "Also judge each guarded test's exit alone, in a fresh interpreter.",
+    "children": "Also guard inside the Python processes that guarded tests start.",
     "update-baseline": "Rewrite the baseline file from this run.",
 }
 PATHS = {
@@ -17,6 +18,7 @@ PATHS = {
 }
 INI_VALUES = {
     "torchguard": "Guard every test (default: false).",
+    "torchguard_children": "Also guard inside the Python processes that guarded tests start (default: false).",
     "torchguard_baseline": "Accept the findings in this file.",
     "torchguard_grace": "Seconds to wait for what may still go away (default: 2).",
     "torchguard_exit_timeout": "Seconds that interpreter exit may take; 0 leaves it unwatched (default: 60).",

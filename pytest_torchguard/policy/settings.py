@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     report_only: bool = False
     strict: bool = False
     isolate: bool = False
+    children: bool = False
     verbose: bool = False
     json: Path | None = None
     html: Path | None = None
@@ -45,6 +46,7 @@ class MarkOptions(NamedTuple):
     grace: float | None = None
     cpu_only: bool = False
     isolate: bool = False
+    children: bool = False
 
 
 def parse_seconds(value: object, place: str) -> float:

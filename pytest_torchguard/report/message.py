@@ -65,6 +65,8 @@ def message(finding: Finding, settings: Settings) -> str:
     if settings.verbose:
         for index, frame in enumerate(finding.stack):
             lines += _row("" if index else "stack", str(frame))
+    if finding.processes:
+        lines += _row("in", ", ".join(map(str, finding.processes)), wrap=True)
     if finding.holder:
         lines += _row("kept by", finding.holder)
     for label, text in finding.details:

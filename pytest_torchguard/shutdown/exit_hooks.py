@@ -25,7 +25,7 @@ def install_exit_hooks(mailbox: Mailbox, manifest: ExitManifest) -> None:
             return
         try:
             faulthandler.register(dump_signal(), mailbox.open_to_append("stacks"))
-            _record_ignored_errors(mailbox.open_to_append("errors"))
+            record_ignored_errors(mailbox.open_to_append("errors"))
             # The watcher starts timing the exit when this file appears, and copies it to the real stderr.
             os.dup2(mailbox.open_to_append("stderr"), 2)
         except OSError:
@@ -37,7 +37,7 @@ def install_exit_hooks(mailbox: Mailbox, manifest: ExitManifest) -> None:
     register(exit_begins) if register else exit_begins()
 
 
-def _record_ignored_errors(fd: int) -> None:
+def record_ignored_errors(fd: int) -> None:
     # These run while the interpreter empties its modules, so they use no global and no builtin.
     write, identity, text, anything = unmocked.write, id, str, BaseException
     unraisable_hook, except_hook = sys.unraisablehook, sys.excepthook

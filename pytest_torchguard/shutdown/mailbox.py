@@ -19,6 +19,7 @@ The files `stacks at sigterm`, `stderr`, `errors` and `stacks` hold text that is
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import os
 import pickle
@@ -202,6 +203,9 @@ class Mailbox:
         with contextlib.suppress(FileNotFoundError):
             return Path(self.file(name)).read_text(errors="replace")
         return ""
+
+    def ignored_errors(self) -> list[IgnoredError]:
+        return [IgnoredError(*ast.literal_eval(line)) for line in self.text("errors").splitlines()]
 
     def of_workers(self) -> list[Mailbox]:
         return [Mailbox(str(path)) for path in sorted(Path(self.path).iterdir()) if path.is_dir()]

@@ -1,6 +1,5 @@
 """Running a child and waiting for its end: passing on signals, reaping orphans, and ending an exit that hangs."""
 
-import ast
 import contextlib
 import os
 import resource
@@ -13,7 +12,7 @@ from pytest_torchguard.shutdown import linux
 from pytest_torchguard.shutdown.cut_short import CutShortReport
 from pytest_torchguard.shutdown.exit_hooks import dump_signal
 from pytest_torchguard.shutdown.linux import GroupSignalDetector, InheritedSignals
-from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, IgnoredError, Mailbox, Outcome
+from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, Mailbox, Outcome
 from pytest_torchguard.shutdown.stacks import cleans_up_shared_memory
 from pytest_torchguard.shutdown.stalls import StallWatch
 
@@ -133,7 +132,7 @@ class _Exit:
             recorded=self.has_begun,
             stderr=mailbox.text("stderr"),
             stacks=mailbox.text("stacks"),
-            errors=[IgnoredError(*ast.literal_eval(line)) for line in mailbox.text("errors").splitlines()],
+            errors=mailbox.ignored_errors(),
         )
 
 

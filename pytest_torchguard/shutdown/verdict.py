@@ -102,6 +102,7 @@ class ExitVerdict:
         """Return the stale exit entries. There are none if an exit was not seen, since any entry may be for that."""
         if coverage := self._finished.coverage:
             with self._faults.contained("the baseline"):
+                findings = [*self._finished.run.findings, *findings]  # the run has those about its children's exits
                 return coverage.reconcile(self._policy, findings, ["exit"] if saw_all else [])
         return []
 

@@ -19,6 +19,7 @@ class _Calls:
         self.close = os.close
         self.fstat = os.fstat
         self.getpid = os.getpid
+        self.kill = os.kill
         self.listdir = os.listdir
         self.open = os.open
         self.read = os.read

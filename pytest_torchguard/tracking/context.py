@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -58,6 +58,8 @@ class TrackerContext:
         #: The scope that is running, and the id of the thread that runs it. Only `switch_to` sets them.
         self.current = UNOWNED
         self.test_thread = unmocked.get_ident()
+        #: Each is called with the scope that has begun to run.
+        self.on_switch: list[Callable[[OwnerScope], None]] = []
         #: Filled by the thread tracker.
         self.thread_creations: weakref.WeakKeyDictionary[threading.Thread, Creation] = weakref.WeakKeyDictionary()
         #: The handles of the native objects that are known to be older than the running owner's resources.
@@ -67,6 +69,8 @@ class TrackerContext:
 
     def switch_to(self, scope: OwnerScope) -> None:
         self.current, self.test_thread = scope, unmocked.get_ident()
+        for listener in self.on_switch:
+            listener(scope)
 
     def creation(self) -> Creation:
         """Record that the calling code is creating something: for which owner, where, and as a part of what."""

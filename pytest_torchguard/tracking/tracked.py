@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.model import SESSION, Owner
+from pytest_torchguard.model import SESSION, ChildProcess, Owner
 from pytest_torchguard.system.source_files import RawFrame
 
 #: A number that rises with each call. Unlike a clock, it tells the order of any two events.
@@ -151,6 +151,8 @@ class Description(NamedTuple):
     action: str = ""
     #: Whether the creating line may spell out a secret, so that no message shows its source.
     secret: bool = False
+    #: The child process that it happened in, if any.
+    process: ChildProcess | None = None
 
 
 class Tracked:

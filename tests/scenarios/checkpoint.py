@@ -28,6 +28,7 @@ def in_parallel(kind, function, *paths):
         saver.start()
     for saver in savers:
         saver.join()
+    return savers
 
 
 def save_by_name(state, path):
@@ -69,11 +70,13 @@ def die_in_save(path):
 
 
 def test_saver_dies(tmp_path):
-    in_parallel(FORK.Process, lambda state, path: die_in_save(path), tmp_path / "a")
+    (saver,) = in_parallel(FORK.Process, lambda state, path: die_in_save(path), tmp_path / "a")
+    assert saver.exitcode == 1
 
 
 def test_saver_dies_and_the_file_is_saved_again(tmp_path):
-    in_parallel(FORK.Process, lambda state, path: die_in_save(path), tmp_path / "a")
+    (saver,) = in_parallel(FORK.Process, lambda state, path: die_in_save(path), tmp_path / "a")
+    assert saver.exitcode == 1
     save(1, tmp_path / "a")
 
 

@@ -1,0 +1,1 @@
+"""Guarding inside the Python processes that tests start. `parent.py` and `child.py` are the two sides."""

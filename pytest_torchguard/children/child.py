@@ -1,0 +1,249 @@
+"""The guard inside one child. It runs a `Monitor`, and tells pytest's process where the child's work ends."""
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.children.launching import Launcher
+from pytest_torchguard.children.records import (
+    CHECK,
+    PACKAGES,
+    HandlersRan,
+    Journal,
+    Started,
+    Switch,
+    SwitchedOff,
+    Ticket,
+    WorkEnded,
+)
+from pytest_torchguard.children.statuses import StderrPosition
+from pytest_torchguard.children.tasks import Tasks
+from pytest_torchguard.model import ChildProcess, Finding
+from pytest_torchguard.shutdown.evidence import EvidenceCollector
+from pytest_torchguard.shutdown.exit_hooks import record_ignored_errors
+from pytest_torchguard.shutdown.mailbox import ExitManifest
+from pytest_torchguard.system.exceptions import chain_of
+from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.ranks import rank_in
+from pytest_torchguard.system.source_files import CodeOrigin
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackingOptions
+from pytest_torchguard.tracking.tracked import OwnerScope
+
+#: The kinds that have anything to say about a process that is ending.
+_KINDS_AT_EXIT = ("distributed", "shm")
+
+
+def guard_new_interpreter(ticket: str, is_script: bool) -> None:
+    guard = ChildGuard(Ticket.decode(ticket))
+    if is_script:
+        guard.watch_script()
+    else:
+        guard.await_process()
+
+
+def guard_fork(ticket: Ticket, process: Any) -> None:
+    # The parent already follows the checkpoints that its forks save.
+    ChildGuard(ticket, also_off=("checkpoint",)).watch_process(process)
+
+
+class _SharedFaults(Faults):
+    """pytest's process hears of each fault at once, since the child may not live to tell it later."""
+
+    def __init__(self, news: Journal) -> None:
+        self._news = news
+
+    def record(self, check: str, error: Exception) -> None:
+        super().record(check, error)
+        with contextlib.suppress(OSError):
+            self._news.post(SwitchedOff(unmocked.getpid(), dict(self)))
+
+
+class ChildGuard:
+    """Its patches keep it alive."""
+
+    def __init__(self, ticket: Ticket, also_off: tuple[str, ...] = ()) -> None:
+        options = ticket.options
+        self._ticket = ticket
+        self._news = options.news()
+        self._pid = unmocked.getpid()
+        self._name = ""
+        self._rank: int | None = None
+        self._succeeded: bool | None = None
+        self._handlers_ran = False
+        self._faults = _SharedFaults(self._news)
+        tracking = TrackingOptions(options.root, {*options.kinds_off, *also_off}, hide_reported_errors=False)
+        self._monitor = Monitor(tracking, self._faults)
+        self._patches = self._monitor.context.patches
+        self._start_up = OwnerScope(ticket.owner, guarded=True)
+        self._monitor.enter(self._start_up)
+        self._tasks = Tasks(self._monitor, ticket, self._start_up, self._stamp)
+
+        # Registered first, so that it runs last. A fork may end by `os._exit`, without running any exit handler.
+        atexit.register(self._patches.notify, CHECK, self._after_handlers)
+        self._patches.wrap(os, "_exit", self._wrap_exit)
+        self._evidence = EvidenceCollector(self._monitor)
+        Launcher(
+            self._monitor.context,
+            options,
+            wants_children=lambda owner: owner.type in ("test", "fixture"),
+            guard_fork=guard_fork,
+            own_ticket=ticket,
+        )
+        self._news.post(Started(self._pid, ticket.launch))
+
+    # A script
+
+    def watch_script(self) -> None:
+        self._tasks.watch_for_waits()
+        self._patches.wrap(threading, "_shutdown", self._wrap_shutdown)  # the first thing that Python does at exit
+        self._patches.wrap(sys, "excepthook", self._wrap_excepthook)
+
+    def _wrap_shutdown(self, shutdown: Call) -> Call:
+        def wrapper() -> None:
+            raised = getattr(sys, "last_value", None) is not None
+            self._patches.notify(CHECK, self._work_ended, succeeded=not raised, status_known=False)
+            shutdown()
+
+        return wrapper
+
+    def _wrap_excepthook(self, excepthook: Call) -> Call:
+        def wrapper(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+            self._patches.notify(CHECK, self._hide_our_frames, error)
+            excepthook(kind, error, traceback)
+
+        return wrapper
+
+    # A multiprocessing Process
+
+    def await_process(self) -> None:
+        """The `Process` has yet to be unpickled."""
+
+        def wrap_bootstrap(bootstrap: Call) -> Call:
+            def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
+                self._patches.notify(CHECK, self.watch_process, process)
+                return bootstrap(process, *args, **kwargs)
+
+            return wrapper
+
+        for package in PACKAGES:
+            self._monitor.context.imports.when_loaded(
+                CHECK,
+                f"{package}.process",
+                lambda module: self._patches.wrap(module.BaseProcess, "_bootstrap", wrap_bootstrap),
+            )
+
+    def watch_process(self, process: Any) -> None:
+        module = str(getattr(getattr(process, "_target", None), "__module__", ""))
+        self._name = process.name
+        if module == "torch.multiprocessing.spawn":
+            self._rank = process._args[1]
+        self._tasks.watch_for_waits(module)
+        run, attributes = process.run, vars(process)
+
+        def wrapper() -> None:
+            del attributes["run"]
+            try:
+                run()
+            except BaseException as error:
+                succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
+                self._patches.notify(CHECK, self._work_ended, succeeded=succeeded, status_known=True)
+                self._patches.notify(CHECK, self._hide_our_frames, error)
+                raise
+            self._patches.notify(CHECK, self._work_ended, succeeded=True, status_known=True)
+
+        attributes["run"] = wrapper
+
+    def _hide_our_frames(self, error: BaseException) -> None:
+        """The traceback that is about to be printed must be as without the guard."""
+        code_origin = self._monitor.context.sources.code_origin
+        for link in chain_of(error):
+            entries, entry = [], link.__traceback__
+            while entry is not None:
+                if code_origin(entry.tb_frame.f_code.co_filename) is not CodeOrigin.PLUGIN:
+                    entries.append(entry)
+                entry = entry.tb_next
+            for outer, inner in zip([None, *entries], [*entries, None], strict=True):
+                if outer is None:
+                    link.__traceback__ = inner
+                else:
+                    outer.tb_next = inner
+
+    # The exit
+
+    def _work_ended(self, *, succeeded: bool, status_known: bool) -> None:
+        self._succeeded = succeeded
+        self._tasks.stop()
+        self._monitor.poll()
+        options = self._ticket.options
+        manifest, has_alarm = ExitManifest(0, options.exit_timeout), False
+        if succeeded and options.exit_timeout:
+            self._evidence.add_to(manifest)
+            with contextlib.suppress(OSError):  # out of descriptors: the status is still judged
+                has_alarm = self._record_exit()
+        time = unmocked.monotonic()
+        self._news.post(WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time, has_alarm))
+
+    def _record_exit(self) -> bool:
+        """Returns whether an alarm was set, which dumps all stacks and ends an exit that hangs."""
+        options = self._ticket.options
+        mailbox = options.mailbox(self._pid)
+        os.mkdir(mailbox.path)
+        mailbox.post("stderr position", StderrPosition.now(self._monitor.context.system))
+        record_ignored_errors(mailbox.open_to_append("errors"))
+        if signal.getitimer(signal.ITIMER_REAL)[0] or not self._is_due_to_end():
+            return False
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, mailbox.open_to_append("stacks"), chain=True)
+        signal.setitimer(signal.ITIMER_REAL, options.exit_timeout)
+        return True
+
+    def _is_due_to_end(self) -> bool:
+        """A fixture's server may go on in a non-daemon thread after its main thread has ended. That is no hang."""
+        ticket = self._ticket
+        if ticket.owner.type == "test":
+            return True
+        switches = [order for order in ticket.options.orders(ticket.orders_from).unread() if isinstance(order, Switch)]
+        return Switch(ticket.owner, is_fixture_teardown=True) in switches
+
+    def _wrap_exit(self, end_now: Call) -> Call:
+        def wrapper(status: int) -> None:
+            self._patches.notify(CHECK, self._after_handlers)
+            end_now(status)
+
+        return wrapper
+
+    def _after_handlers(self) -> None:
+        """This late, because an exit handler may yet destroy the process group."""
+        if self._handlers_ran or not self._succeeded:
+            return
+        self._handlers_ran = True
+        self._monitor.poll()
+        # What is accepted costs no wait, no collection and no search, which would all change how the child exits.
+        options = CheckOptions(decide=lambda finding: replace(finding, accepted_by="rule"))
+        findings = []
+        for scope in self._start_up, *self._tasks.scopes.values():
+            scope.tracked = [item for item in scope.tracked if item.kind in _KINDS_AT_EXIT]
+            findings += [self._stamp(replace(each, accepted_by=None)) for each in self._monitor.check(scope, options)]
+        self._news.post(HandlersRan(self._pid, findings))
+
+    def _process(self) -> ChildProcess:
+        distributed = sys.modules.get("torch.distributed.distributed_c10d")
+        if distributed and distributed.is_initialized():
+            self._rank = distributed.get_rank()
+        elif self._rank is None and (rank := rank_in(os.environ)):
+            self._rank = rank.number
+        return ChildProcess(self._pid, self._name or os.path.basename("".join(sys.argv[:1])), self._rank)
+
+    def _stamp(self, finding: Finding) -> Finding:
+        return replace(finding, processes=(self._process(),))

@@ -1,0 +1,101 @@
+"""What is known of each launch and each child, put together from the news that they post."""
+
+from dataclasses import dataclass, field
+
+from pytest_torchguard.children import records
+from pytest_torchguard.children.records import CHECK, Journal, Launched, WorkEnded
+from pytest_torchguard.model import Fault, Finding, Owner
+
+
+@dataclass(eq=False)
+class Child:
+    pid: int
+    #: The id of its launch. None until it has said that it is guarded.
+    launch: str | None = None
+    listening: bool = False
+    checking: bool = False
+    #: Whether it has left an order unanswered. Nobody waits for it again until it does answer one.
+    silent: bool = False
+    answers: dict[Owner, list[Finding]] = field(default_factory=dict)
+    work: WorkEnded | None = None
+    #: What it leaves behind. None until it has run its exit handlers.
+    left: list[Finding] | None = None
+    status: int | None = None
+    stderr: str = ""
+    piped: str = ""
+    signalled: bool = False
+    #: When a wait for its end last timed out.
+    waited_until: float = 0
+    faults: dict[str, Fault] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Launch:
+    """One `Process` or one command. A shell may run several Pythons."""
+
+    record: Launched
+    #: Whose check judges it: whoever started it, or the fixture that has taken it over.
+    owner: Owner
+    shell_status: int | None = None
+
+
+class Family:
+    def __init__(self, news: Journal) -> None:
+        self._news = news
+        self.launches: dict[str, Launch] = {}
+        self.children: dict[int, Child] = {}
+
+    def catch_up(self) -> None:
+        for record in self._news.unread():
+            if isinstance(record, Launched):
+                self.launches[record.ticket.launch] = Launch(record, record.ticket.owner)
+            elif isinstance(record, records.ShellEnded):
+                if launch := self.launches.get(record.launch):
+                    launch.shell_status = record.status
+            else:
+                _apply(record, self.children.setdefault(record.pid, Child(record.pid)))
+
+    def pythons_of(self, launch: Launch) -> list[Child]:
+        return [child for child in self.children.values() if child.launch == launch.record.ticket.launch]
+
+    def process_of(self, launch: Launch) -> Child:
+        """The process that was started, which may be a shell."""
+        pid = launch.record.pid
+        return self.children.get(pid, Child(pid)) if pid else Child(0, status=launch.shell_status)
+
+    def top_of(self, launch: Launch) -> Launch:
+        """The launch by pytest's own process from which this one descends."""
+        return self.launches.get(launch.record.ticket.top_launch, launch)
+
+    def forget(self, launch: Launch) -> None:
+        del self.launches[launch.record.ticket.launch]
+        for child in self.process_of(launch), *self.pythons_of(launch):
+            self.children.pop(child.pid, None)
+
+
+def _apply(record: object, child: Child) -> None:
+    match record:
+        case records.Started():
+            child.launch = record.launch
+        case records.Listening():
+            child.listening = True
+        case records.Checking():
+            child.checking = True
+        case records.Checked():
+            child.answers[record.owner] = record.findings
+            child.checking = child.silent = False
+        case records.WorkEnded():
+            child.work, child.listening = record, False
+        case records.HandlersRan():
+            child.left = record.findings
+        case records.Ended():
+            child.status, child.stderr, child.listening = record.status, record.stderr, False
+        case records.Piped():
+            child.piped = record.stderr
+        case records.Signalled():
+            child.signalled = True
+        case records.WaitTimedOut():
+            child.waited_until = record.time
+        case records.SwitchedOff():
+            child.faults = record.faults
+            child.listening &= CHECK not in record.faults

@@ -1,0 +1,188 @@
+"""Giving each new child its ticket. pytest's process does this, and so does every guarded child.
+
+A fork finds the ticket in its memory, multiprocessing's other children in the data that they start from, and a command
+in its environment.
+"""
+
+import os
+import runpy
+import shlex
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pytest_torchguard.children import commands
+from pytest_torchguard.children.records import CHECK, PACKAGES, ChildOptions, Launched, ShellEnded, Ticket
+from pytest_torchguard.children.statuses import StatusRecorder
+from pytest_torchguard.model import Owner
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.source_files import CodeOrigin
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+
+__tracebackhide__ = True
+
+
+class _Entry:
+    """Unpickling this starts the guard."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+
+    def __reduce__(self) -> tuple[Call, tuple[object, ...]]:
+        return runpy.run_path, (f"{commands.ENTRY_FOLDER}/sitecustomize.py", {"TICKET": self._ticket.encode()})
+
+
+class Launcher:
+    def __init__(
+        self,
+        context: TrackerContext,
+        options: ChildOptions,
+        *,
+        wants_children: Callable[[Owner], bool],
+        guard_fork: Callable[[Ticket, Any], None],
+        own_ticket: Ticket | None = None,
+    ) -> None:
+        """`guard_fork(ticket, process)` is called in each fork that multiprocessing makes."""
+        self._context = context
+        self._options = options
+        self._wants_children = wants_children
+        self._guard_fork = guard_fork
+        self._own_ticket = own_ticket
+        self._news = options.news()
+        self._statuses = StatusRecorder(context, options)
+        #: Its attribute `ticket` is that of the `Process` that this thread is starting.
+        self._starting = threading.local()
+
+        context.patches.wrap(subprocess.Popen, "_execute_child", self._wrap_popen)
+        context.patches.wrap(os, "system", self._wrap_system)
+        for package in PACKAGES:
+            context.imports.when_loaded(CHECK, f"{package}.process", self._patch_process)
+            context.imports.when_loaded(CHECK, f"{package}.spawn", self._patch_spawn)
+
+    def _prepare(self, name: str, command: commands.Command) -> Launched | None:
+        """None if the child that is about to start is not to be guarded."""
+        creation, sources, own = self._context.creation(), self._context.sources, self._own_ticket
+        owner, composite = creation.scope.owner, creation.composite
+        # A loader's workers are judged as parts of the loader. What they keep between epochs is no leak.
+        if not self._wants_children(owner) or (composite and composite.type.kind == "dataloader"):
+            return None
+        launch = f"{unmocked.getpid()}-{unmocked.monotonic()}-{unmocked.get_ident()}"
+        # torchrun has no line of the user's, so its ranks take the line that started it.
+        origin = sources.innermost(creation.stack, CodeOrigin.USER) or (own.origin if own else None)
+        origin = origin or sources.origin(creation.stack)
+        top_launch = own.top_launch if own else launch
+        ticket = Ticket(self._options, launch, top_launch, owner, origin, self._options.orders().size())
+        return Launched(ticket, None, name, sources.frames(creation.stack), command.is_python, command.obstacle)
+
+    def _launched(self, launched: Launched, pid: object) -> None:
+        if isinstance(pid, int):  # not under a mock
+            self._statuses.follow(pid)
+            self._news.post(launched._replace(pid=pid))
+
+    # multiprocessing
+
+    def _patch_process(self, module: Any) -> None:
+        self._context.patches.wrap(module.BaseProcess, "start", self._wrap_start)
+        self._context.patches.wrap(module.BaseProcess, "_bootstrap", self._wrap_bootstrap)
+
+    def _wrap_start(self, start: Call) -> Call:
+        notify = self._context.patches.notify
+
+        def prepare(process: Any) -> Launched | None:
+            return self._prepare(process.name, commands.Command(True, True)) if _is_standard(process) else None
+
+        def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
+            launched = notify(CHECK, prepare, process)
+            self._starting.ticket = launched and launched.ticket
+            try:
+                result = start(process, *args, **kwargs)
+            finally:
+                self._starting.ticket = None
+            if launched:
+                notify(CHECK, self._launched, launched, process.pid)
+            return result
+
+        return wrapper
+
+    def _wrap_bootstrap(self, bootstrap: Call) -> Call:
+        def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
+            if ticket := vars(self._starting).pop("ticket", None):  # so this is a fork of the thread that started it
+                with self._context.faults.contained(CHECK):
+                    self._guard_fork(ticket, process)
+            return bootstrap(process, *args, **kwargs)
+
+        return wrapper
+
+    def _patch_spawn(self, spawn: Any) -> None:
+        def add_entry(data: dict[str, object], *args: object) -> None:
+            if ticket := getattr(self._starting, "ticket", None):
+                data["torchguard"] = _Entry(ticket)  # multiprocessing ignores a key that it does not know
+
+        self._context.patches.after(CHECK, spawn, "get_preparation_data", add_entry)
+
+    # Commands
+
+    def _wrap_popen(self, execute: Call) -> Call:
+        notify = self._context.patches.notify
+
+        def wrapper(popen: Any, *args: Any, **kwargs: Any) -> Any:
+            launched, args = notify(CHECK, self._prepare_popen, args) or (None, args)
+            result = execute(popen, *args, **kwargs)
+            if launched:
+                notify(CHECK, self._launched, launched, popen.pid)
+            return result
+
+        return wrapper
+
+    def _prepare_popen(self, args: tuple[Any, ...]) -> tuple[Launched, tuple[Any, ...]] | None:
+        argv, executable, _, _, _, cwd, env, _, _, shell, *_ = args
+        try:
+            words = [os.fsdecode(word) for word in (argv if isinstance(argv, (list, tuple)) else [argv])]
+            environment, cwd = commands.environment_of(env), os.fsdecode(cwd or "")
+            program, path = os.fsdecode(executable or words[0]), environment.get("PATH", os.defpath)
+        except (TypeError, IndexError, AttributeError):
+            return None  # Popen will raise its own error
+        if shell:
+            command = commands.read_shell_line(words[0], path, cwd)
+        else:
+            command = commands.read_command([program, *words[1:]], path, cwd)
+        if not (command.may_be_python and (launched := self._prepare(_name_of(words), command))):
+            return None
+        if not command.obstacle:
+            env = environment | commands.entry_variables(environment, launched.ticket.encode())
+        return launched, (*args[:6], env, *args[7:])
+
+    def _wrap_system(self, system: Call) -> Call:
+        notify = self._context.patches.notify
+
+        def wrapper(command: Any) -> Any:
+            launched, command = notify(CHECK, self._prepare_system, command) or (None, command)
+            status = system(command)
+            if launched and status != -1:
+                notify(CHECK, self._news.post, ShellEnded(launched.ticket.launch, os.waitstatus_to_exitcode(status)))
+            return status
+
+        return wrapper
+
+    def _prepare_system(self, line: object) -> tuple[Launched, str] | None:
+        if not isinstance(line, (str, bytes)):
+            return None
+        line, environment = os.fsdecode(line), commands.environment_of(None)
+        command = commands.read_shell_line(line, environment.get("PATH", os.defpath), "")
+        if not (command.may_be_python and (launched := self._prepare(_name_of([line]), command))):
+            return None
+        self._news.post(launched)
+        variables = {} if command.obstacle else commands.entry_variables(environment, launched.ticket.encode())
+        return launched, "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items()) + line
+
+
+def _is_standard(process: Any) -> bool:
+    """False for a `Process` that starts in a way of its own, such as joblib's, and so would not get a ticket."""
+    return str(getattr(process._Popen, "__module__", "")).partition(".")[0] in PACKAGES
+
+
+def _name_of(words: list[str]) -> str:
+    return " ".join(" ".join(words).replace(sys.executable, "python").split())

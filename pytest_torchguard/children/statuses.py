@@ -1,0 +1,120 @@
+"""Recording how each guarded child ended. Only its parent learns that, and only when the user's code waits for it."""
+
+import contextlib
+import os
+import stat
+import subprocess
+from typing import Any, NamedTuple
+
+from pytest_torchguard.children.records import CHECK, PACKAGES, ChildOptions, Ended, Piped, Signalled, WaitTimedOut
+from pytest_torchguard.system.backend import Backend
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.unmocked import Identity, file_identity, unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+
+__tracebackhide__ = True
+
+_MOST_BYTES = 65536
+
+
+class StderrPosition(NamedTuple):
+    """Where a child's stderr stood when its work ended. The rest is read from there, so nothing is redirected."""
+
+    identity: Identity
+    path: str
+    offset: int
+
+    @classmethod
+    def now(cls, system: Backend) -> "StderrPosition | None":
+        """None unless stderr is a file, as it is under pytest's capture."""
+        with contextlib.suppress(OSError):
+            status = unmocked.fstat(2)
+            if stat.S_ISREG(status.st_mode):
+                return cls((status.st_dev, status.st_ino), system.target(2), status.st_size)
+        return None
+
+    def read_rest(self, system: Backend) -> str:
+        # A temporary file has no path, but then this process has it open too.
+        ours = [f"/dev/fd/{fd}" for fd in system.descriptors() if file_identity(fd) == self.identity]
+        for path in *ours, self.path:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                stack.callback(unmocked.close, fd := unmocked.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                if file_identity(fd) == self.identity:
+                    return unmocked.pread(fd, _MOST_BYTES, self.offset).decode(errors="replace")
+        return ""
+
+
+class StatusRecorder:
+    def __init__(self, context: TrackerContext, options: ChildOptions) -> None:
+        self._context = context
+        self._options = options
+        self._news = options.news()
+        #: The pids of the children that were given a ticket, and whether each is still running.
+        self._followed: dict[int, bool] = {}
+
+        patches = context.patches
+        patches.after(CHECK, os, "waitpid", self._waited)  # asyncio's way, and that of many a user
+        patches.after(CHECK, os, "kill", self._signalled)
+        patches.after(CHECK, subprocess.Popen, "_handle_exitstatus", self._polled)
+        patches.after(CHECK, subprocess.Popen, "communicate", self._communicated)
+        for name in "wait", "communicate":
+            patches.wrap(subprocess.Popen, name, self._wrap_wait)
+        for package in PACKAGES:
+            context.imports.when_loaded(CHECK, f"{package}.process", self._patch_join)
+            context.imports.when_loaded(CHECK, f"{package}.popen_forkserver", self._patch_fork_server)
+
+    def follow(self, pid: int) -> None:
+        self._followed[pid] = True
+
+    def _patch_join(self, module: Any) -> None:
+        self._context.patches.after(CHECK, module.BaseProcess, "join", self._joined)
+
+    def _patch_fork_server(self, module: Any) -> None:
+        self._context.patches.after(CHECK, module.Popen, "poll", self._polled)
+
+    def _waited(self, result: tuple[int, int], *args: object) -> None:
+        pid, status = result
+        if pid and not (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+            self._ended(pid, os.waitstatus_to_exitcode(status))
+
+    def _polled(self, result: object, popen: Any, *args: object, **kwargs: object) -> None:
+        if popen.returncode is not None:
+            self._ended(popen.pid, popen.returncode)
+
+    def _ended(self, pid: int, status: int) -> None:
+        if self._followed.get(pid):
+            self._followed[pid] = False
+            self._news.post(Ended(pid, status, stderr_at_exit(pid, self._options, self._context.system)))
+
+    def _signalled(self, result: None, pid: int, number: int) -> None:
+        if number and self._followed.get(pid):
+            self._news.post(Signalled(pid))
+
+    def _communicated(self, output: tuple[Any, Any], popen: Any, *args: object, **kwargs: object) -> None:
+        text = output[0] if output[1] is None else output[1]  # stderr may have been joined to stdout
+        if text and popen.pid in self._followed:
+            tail = text[-_MOST_BYTES:]
+            self._news.post(Piped(popen.pid, tail if isinstance(tail, str) else tail.decode(errors="replace")))
+
+    def _joined(self, result: None, process: Any, *args: object, **kwargs: object) -> None:
+        self._timed_out(process.pid)
+
+    def _wrap_wait(self, wait: Call) -> Call:
+        def wrapper(popen: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return wait(popen, *args, **kwargs)
+            except subprocess.TimeoutExpired:
+                self._context.patches.notify(CHECK, self._timed_out, popen.pid)
+                raise
+
+        return wrapper
+
+    def _timed_out(self, pid: int) -> None:
+        if self._followed.get(pid):
+            self._news.post(WaitTimedOut(pid, unmocked.monotonic()))
+
+
+def stderr_at_exit(pid: int, options: ChildOptions, system: Backend) -> str:
+    mailbox = options.mailbox(pid)
+    position: StderrPosition | None = mailbox.last("stderr position")
+    return position.read_rest(system) if position else ""

@@ -1,0 +1,178 @@
+"""Inside a long-lived child, such as a pool's worker: following which test is running, and checking it when asked.
+
+A child is starting until it first waits for a task. From then on pytest's process sends it a signal with each order.
+A handler in the main thread follows the orders. A thread of our own would see other thread-local settings, and would
+make the child's own forks unsafe.
+"""
+
+import inspect
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
+from pytest_torchguard.children.records import CHECK, PACKAGES, Check, Checked, Checking, Listening, Switch, Ticket
+from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.tracked import OwnerScope
+
+#: Python's pools. In their workers, an initializer may wait as it likes: only the pool's own loop waits for tasks.
+_POOLS = ("multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process")
+#: When these wait, it is for an answer, such as a Manager's or a loader worker's.
+_NOT_FOR_TASKS = (
+    "multiprocess",
+    "concurrent.",
+    "torch.multiprocessing",
+    "torch.utils.data",
+    "torch.distributed.elastic",
+)
+
+
+def order_signal() -> int:
+    """Programs hardly use it, and a process that has no handler ignores it."""
+    return signal.SIGURG
+
+
+class _LoopVariables(RunnerReferences):
+    """The locals of the functions that wait for the next task. They hold the last task and its result until then."""
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self._frame = frame
+
+    def permanent(self) -> list[object]:
+        values: list[object] = []
+        for frame, _ in traceback.walk_stack(self._frame) if self._frame else ():
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a module's locals are its globals
+                variables = frame.f_locals
+                values += variables.values()
+                if type(variables) is dict:
+                    variables.clear()  # before Python 3.13 it is a copy, which the frame would keep
+        return values
+
+
+class Tasks:
+    def __init__(self, monitor: Monitor, ticket: Ticket, start_up: OwnerScope, stamp: Callable[[Finding], Finding]):
+        """`start_up` is the scope that is running. `stamp` adds this process to a finding."""
+        self._monitor = monitor
+        self._patches = monitor.context.patches
+        self._stamp = stamp
+        self._pid = unmocked.getpid()
+        self._main_thread = unmocked.get_ident()
+        self._news = ticket.options.news()
+        self._orders = ticket.options.orders(ticket.orders_from)
+        #: What it makes for each owner once it has started.
+        self.scopes: dict[Owner, OwnerScope] = {}
+        self._starter = ticket.owner
+        self._running: OwnerScope | None = start_up
+        self._pool = ""
+        self._listening = self._following = self._signalled = self._stopped = False
+        #: How many waits for a task the main thread is in.
+        self._waits = 0
+        self._pending: list[Check] = []
+
+    def watch_for_waits(self, target_module: str = "") -> None:
+        """`target_module` is that of the function that multiprocessing runs in this process."""
+        self._pool = target_module if target_module in _POOLS else ""
+        wrap, when_loaded = self._patches.wrap, self._monitor.context.imports.when_loaded
+
+        def patch_queues(queues: Any) -> None:
+            wrap(queues.Queue, "get", self._wrap_wait)
+            wrap(queues.SimpleQueue, "get", self._wrap_wait)
+
+        def patch_connection(connection: Any) -> None:
+            wrap(connection, "wait", self._wrap_wait)
+            for name in "recv", "recv_bytes", "poll":
+                wrap(connection.Connection, name, self._wrap_wait)
+
+        for package in PACKAGES:
+            when_loaded(CHECK, f"{package}.queues", patch_queues)
+            when_loaded(CHECK, f"{package}.connection", patch_connection)
+        wrap(socket.socket, "accept", self._wrap_wait)
+        # Every way of reading stdin comes down to this method.
+        if raw := getattr(getattr(sys.stdin, "buffer", None), "raw", None):
+            self._patches.set(raw, "readinto", self._wrap_wait(raw.readinto))
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _wrap_wait(self, wait: Call) -> Call:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self._patches.notify(CHECK, self._is_for_a_task, sys._getframe().f_back):
+                return wait(*args, **kwargs)
+            self._waits += 1
+            try:
+                self._patches.notify(CHECK, self._wait_begins)
+                return wait(*args, **kwargs)
+            finally:
+                self._waits -= 1
+
+        return wrapper
+
+    def _is_for_a_task(self, caller: FrameType | None) -> bool:
+        if self._stopped or caller is None or unmocked.get_ident() != self._main_thread:
+            return False
+        module = str(caller.f_globals.get("__name__"))
+        return module == self._pool if self._pool else not module.startswith(_NOT_FOR_TASKS)
+
+    def _wait_begins(self) -> None:
+        if not self._listening:
+            handler = signal.getsignal(order_signal())
+            if handler is not signal.SIG_DFL and not isinstance(getattr(handler, "__self__", None), Tasks):
+                raise RuntimeError("the child has its own handler for SIGURG")
+            signal.signal(order_signal(), self._on_signal)
+            self._listening = True
+            self._switch_to(self._starter)
+            self._news.post(Listening(self._pid))  # before the orders are read, so that none falls in between
+            self._follow_orders(sys._getframe().f_back)
+        elif self._pending:
+            self._follow_orders(sys._getframe().f_back)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if not self._stopped:
+            self._patches.notify(CHECK, self._follow_orders, frame)
+
+    def _follow_orders(self, frame: FrameType | None) -> None:
+        self._signalled = True
+        while self._signalled and not self._following:  # a signal can interrupt this very loop
+            self._following, self._signalled = True, False
+            try:
+                for order in self._orders.unread():
+                    if isinstance(order, Switch):
+                        self._switch_to(order.owner)
+                    elif self._pid in order.pids:
+                        self._pending = [order]
+                    elif not order.at_once:
+                        self._close(order.owner)
+                if self._pending:
+                    self._check(self._pending[0], frame)
+            finally:
+                self._following = False
+
+    def _switch_to(self, owner: Owner | None) -> None:
+        if self._running:
+            self._monitor.leave(self._running)
+        self._running = owner and self.scopes.setdefault(owner, OwnerScope(owner, guarded=True))
+        if self._running:
+            self._monitor.enter(self._running)
+
+    def _check(self, order: Check, frame: FrameType | None) -> None:
+        self._monitor.poll()
+        scope, findings = self.scopes.get(order.owner), []
+        if scope and self._monitor.context.alive(scope.tracked):
+            if not (self._waits or order.at_once):
+                return  # it may be cleaning up after the task whose result it has sent
+            self._news.post(Checking(self._pid))
+            findings = self._monitor.check(scope, CheckOptions(order.grace, runner=_LoopVariables(frame)))
+        self._pending = []
+        self._close(order.owner)
+        self._news.post(Checked(self._pid, order.owner, list(map(self._stamp, findings))))
+
+    def _close(self, owner: Owner) -> None:
+        if scope := self.scopes.pop(owner, None):
+            self._monitor.close(scope)

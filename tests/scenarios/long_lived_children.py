@@ -1,0 +1,170 @@
+"""Run with --torchguard-children."""
+
+import concurrent.futures
+import multiprocessing
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+FORK, SPAWN = multiprocessing.get_context("fork"), multiprocessing.get_context("spawn")
+KEPT = []
+
+
+def start_late(go):
+    go.wait()
+    KEPT.append(open(__file__))
+
+
+@pytest.fixture(scope="module")
+def go():
+    return SPAWN.Event()
+
+
+@pytest.fixture(scope="module")
+def pool(go):
+    with SPAWN.Pool(1, start_late, (go,)) as pool:
+        yield pool
+
+
+def test_pool_starts_during_a_test(pool, go):
+    go.set()
+    assert pool.apply(abs, (-1,)) == 1
+
+
+def keep_a_thread():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()  # expect fail thread of test_task_leaks
+
+
+def test_task_leaks(pool):
+    pool.apply(keep_a_thread)
+
+
+def open_and_close():
+    open(__file__).close()
+
+
+def test_task_cleans_up(pool):
+    pool.apply(open_and_close)
+
+
+def keep_for_a_fixture():
+    KEPT.append(open(__file__))
+
+
+@pytest.fixture(scope="class")
+def kept_in_pool(pool):
+    pool.apply(keep_for_a_fixture)
+    yield
+    pool.apply(close_the_last)
+
+
+def close_the_last():
+    KEPT.pop().close()
+
+
+def forget_to_close():
+    KEPT.insert(0, open(__file__))  # expect fail fd of left_in_pool
+
+
+@pytest.fixture(scope="class")
+def left_in_pool(pool):
+    pool.apply(forget_to_close)
+
+
+class TestFixturesThatUseThePool:
+    def test_it(self, left_in_pool, kept_in_pool):
+        pass
+
+
+@pytest.fixture(scope="module")
+def executor():
+    """It starts its worker in the first test that uses it."""
+    with concurrent.futures.ProcessPoolExecutor(1, SPAWN, keep_for_a_fixture) as executor:
+        yield executor
+
+
+def keep_in_a_new_worker():
+    KEPT.append(open(__file__))  # expect fail fd of test_first_task_of_an_executor
+
+
+def test_first_task_of_an_executor(executor):
+    executor.submit(keep_in_a_new_worker).result()
+
+
+def test_next_task_of_an_executor(executor):
+    executor.submit(open_and_close).result()
+
+
+def serve(connection):
+    while task := connection.recv():
+        result = task(connection)  # noqa: F841  (it keeps the last result until the next)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pipes = [FORK.Pipe() for _ in range(2)]
+    processes = [FORK.Process(target=serve, args=(theirs,)) for _, theirs in pipes]
+    for process in processes:
+        process.start()
+
+    def run(task):
+        for ours, _ in pipes:
+            ours.send(task)
+            ours.recv()
+
+    yield run
+    for process, (ours, theirs) in zip(processes, pipes, strict=True):
+        with ours, theirs:
+            ours.send(None)
+            process.join()
+
+
+def close_after_answering(connection):
+    with open(__file__):
+        connection.send("done")
+        time.sleep(0.2)
+
+
+def test_clean_up_after_the_answer(ranks):
+    ranks(close_after_answering)
+
+
+def return_a_file(connection):
+    connection.send("done")
+    return open(__file__)
+
+
+def test_last_result_is_no_leak(ranks):
+    ranks(return_a_file)
+
+
+def keep_in_each_rank(connection):
+    KEPT.append(open(__file__))  # expect fail fd of test_same_leak_in_two_ranks
+    connection.send("done")
+
+
+def test_same_leak_in_two_ranks(ranks):
+    ranks(keep_in_each_rank)
+
+
+@pytest.fixture(scope="module")
+def script():
+    with subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield process
+        process.communicate()
+
+
+def test_script_that_reads_stdin(script):
+    script.stdin.write(b"leak\n")
+    script.stdin.flush()
+    assert script.stdout.readline()
+
+
+if __name__ == "__main__":
+    keep_for_a_fixture()
+    for _ in sys.stdin:
+        KEPT.append(open(__file__))  # expect fail fd of test_script_that_reads_stdin
+        print("done", flush=True)
