@@ -56,6 +56,9 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
             with context.faults.contained(_HOLDER_SEARCH):
                 # Ask again, because the baseline may accept the cache that holds it.
                 finding = options.decide(_with_holders(worded, same, scope, context))
+        unchecked = {f"{question}: {limit}": None for leak in same for question, limit in leak.group.unchecked.items()}
+        if unchecked and same[0].ended_by is None:
+            finding = replace(finding, details=(*finding.details, ("not checked", "\n".join(unchecked))))
         reported.append(Reported(finding, [part for leak in same for part in leak.group.parts]))
     return reported
 
@@ -64,7 +67,7 @@ def _find_holders(leaks: list[Leak], context: TrackerContext) -> list[Holder]:
     first, sources = leaks[0], context.sources
     holders = [] if first.group.unheld else find_holders([leak.group for leak in leaks], sources)
     if not holders and first.group.lead.native and not first.note_reason:
-        return holders_of(new_in_user_globals(context), [user_globals(sources)])
+        return holders_of(first.group, new_in_user_globals(context), [user_globals(sources)])
     return holders
 
 
@@ -160,7 +163,8 @@ def _cache_slots(
     uncached = set()  # one search is enough for all leaks with such a stack
     for leak in (leak for leak in leaks if leak.stack not in uncached):
         own = holders if len(leaks) == 1 else find_holders([leak.group], sources, only_first=True)
-        slots.append(slot := cache_slot(leak, own[0].steps if own else (), scope.code, sources))
+        paths = [holder.steps for holder in own] or [()]
+        slots.append(slot := next(filter(None, (cache_slot(leak, path, scope.code, sources) for path in paths)), None))
         if not (slot and slot.repeatable):
             uncached.add(leak.stack)
             slots += [None] if slot else []

@@ -26,6 +26,8 @@ class Group:
     buffered: list[Tracked] = field(default_factory=list)
     #: Whether a search found no Python object that holds it. None if no search was needed.
     unheld: bool | None = None
+    #: The questions about it that a search or a wait gave up on, each with its limit. They go into its message.
+    unchecked: dict[str, str] = field(default_factory=dict)
 
     @property
     def lead(self) -> Tracked:

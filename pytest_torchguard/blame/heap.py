@@ -15,6 +15,8 @@ Expander = Callable[[Any], Iterable[object]]
 
 # The walk does not enter these: from pytest's objects it would reach every test and fixture of the run.
 _OPAQUE_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet", "pytest_torchguard")
+#: How many objects a search for what given roots hold visits at most.
+MOST_STEPS = 500_000
 _ATOMS = {id(cls) for cls in (int, str, float, bytes, bool, type(None))}
 
 
@@ -65,6 +67,8 @@ class Walk:
         self._plans: dict[int, tuple[Reader | None, Expander]] = {}
         #: How many more objects it may visit.
         self.steps_left = limit
+        #: Whether it stopped with objects still to visit. What it has not found may then be there all the same.
+        self.gave_up = False
         #: For each object met, the one through which it was first reached, and the others that refer to it.
         self.parents: dict[int, object] = {}
         self.other_parents: dict[int, list[object]] = collections.defaultdict(list)
@@ -109,6 +113,7 @@ class Walk:
                     self.other_parents[id(item)].append(parent)
                     continue
                 if self.steps_left == 0:
+                    self.gave_up = True
                     return
                 self.steps_left -= 1
                 parents[id(item)] = parent
@@ -137,5 +142,5 @@ class Walk:
         return found
 
 
-def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = 500_000) -> set[Hashable]:
+def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = MOST_STEPS) -> set[Hashable]:
     return Walk(wanted, limit, class_data=False).reached(roots)

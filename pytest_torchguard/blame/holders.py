@@ -36,13 +36,13 @@ def exact_handles(group: Group) -> set[Hashable]:
 def find_holders(groups: list[Group], sources: SourceFiles, *, only_first: bool = False) -> list[Holder]:
     """Each thing that must let go of these groups, the nearest first."""
     wanted = {handle for group in groups for handle in exact_handles(group)}
-    return holders_of(wanted, _roots_by_likelihood(groups[0], sources), 0 if only_first else _MORE_STEPS)
+    return holders_of(groups[0], wanted, _roots_by_likelihood(groups[0], sources), 0 if only_first else _MORE_STEPS)
 
 
 def holders_of(
-    wanted: Collection[Hashable], places: Iterable[list[Root]], more_steps: int = _MORE_STEPS
+    group: Group, wanted: Collection[Hashable], places: Iterable[list[Root]], more_steps: int = _MORE_STEPS
 ) -> list[Holder]:
-    """The holders from the first of the places that has any."""
+    """The holders from the first of the places that has any. If the search gives up, that is noted on the group."""
     walk = Walk(wanted, _MOST_STEPS, class_data=True)
     for place in places if wanted else ():
         found = {}
@@ -50,7 +50,10 @@ def holders_of(
             walk.steps_left = min(walk.steps_left, more_steps)
             found[handle] = item
         if found:
+            if walk.gave_up and more_steps:
+                group.unchecked["what else keeps it"] = f"the search stops after {more_steps:,} more objects"
             return _in_words(_chains(list(found.values()), walk), place)
+    _note_limit(walk, [group])
     return []
 
 
@@ -67,6 +70,7 @@ def held_by_python(groups: list[Group], sources: SourceFiles) -> set[Group]:
             held.update(groups_of[handle])
             if len(held) == len(groups):
                 return held
+    _note_limit(walk, set(groups) - held)
     return held
 
 
@@ -76,7 +80,13 @@ def kept_for_reuse(group: Group, sources: SourceFiles) -> bool:
     place = roots.globals_of_libraries_in(group.lead.creation.stack, sources)
     for _, item in walk.matches(root.value for root in place):
         return not any(type(link) in _SEQUENCES for link in walk.chain_to(item))
+    _note_limit(walk, [group], "whether its library keeps it for reuse")
     return False
+
+
+def _note_limit(walk: Walk, groups: Iterable[Group], question: str = "what keeps it") -> None:
+    for group in groups if walk.gave_up else ():
+        group.unchecked[question] = f"the search stops after {_MOST_STEPS:,} objects"
 
 
 def _roots_by_likelihood(group: Group, sources: SourceFiles) -> Iterator[list[Root]]:

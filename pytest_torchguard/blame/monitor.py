@@ -111,7 +111,9 @@ class Monitor:
         groups, of_fixtures = split_by_fixture(groups, self._fixtures, self.context)
         if hand_over:
             self._hand_to_fixtures(scope, of_fixtures)
-        of_runner = set(held_by([*options.runner.permanent(), *spare], groups, self.context))
+        of_runner = set(held_by([*options.runner.permanent(), *spare], groups, self.context, "pytest"))
+        for group in () if spare else of_runner:
+            self._spare(group.lead, scope.owner)
         groups = [group for group in groups if group not in of_runner]
         accepted, groups = split_off_accepted(groups, scope, options, self.context)
         leaks = wait_and_collect(groups, scope, options, self.context)
@@ -315,7 +317,7 @@ class Monitor:
         return [*self._past, *(item for scope in scopes for item in scope.tracked)]
 
     def spared(self) -> list[Finding]:
-        """What owners created and were not blamed for, because it is a singleton or a wider fixture's. Not worded."""
+        """What owners created and were not blamed for, because a singleton, a fixture or pytest has it. Not worded."""
         sources = self.context.sources
         return [
             Finding(kind, "note", owner, "", "", sources.origin(stack), sources.frames(stack))
@@ -334,7 +336,10 @@ class Monitor:
                 explanations = [each for kind in KINDS.values() for each in kind.explanations]
                 failure = Failure("", known := self.known(), self.context)
                 leads = [line for kind in KINDS.values() for line in kind.leads(failure)]
-                return explain(error, stderr, explanations, known, self.context) + leads
+                lines = explain(error, stderr, explanations, known, self.context) + leads
+                if lines and len(self._past) == _MOST_REMEMBERED:
+                    lines.append(f"Only the latest {_MOST_REMEMBERED:,} resources of earlier tests are remembered.")
+                return lines
         return []
 
     def levels(self) -> dict[str, int]:

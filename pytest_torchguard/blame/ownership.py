@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.heap import reached
+from pytest_torchguard.blame.heap import MOST_STEPS, Walk, reached
 from pytest_torchguard.blame.holders import exact_handles, held_by_python
 from pytest_torchguard.blame.native_objects import native_objects, new_in_user_globals
 from pytest_torchguard.system.source_files import CodeOrigin
@@ -20,7 +20,7 @@ def split_by_fixture(
     for fixture in fixtures:
         # Once a composite is gone, its parts are about to go too, or else nobody holds them.
         candidates = [group for group in groups if not group.composite or group.composite.ref() is not None]
-        held = set(held_by(fixture.roots(), candidates, context)) if candidates else set()
+        held = set(held_by(fixture.roots(), candidates, context, f"fixture {fixture.owner.name}") if candidates else ())
         # What a fixture's thread has created goes with that thread.
         creations = {part.creation for group in held for part in group.parts}
         held.update(group for group in groups if group.lead.creation.thread in creations)
@@ -55,8 +55,8 @@ def _fixtures_that_opened(
     return {group: fixture for group, fixture in owners.items() if group not in held_elsewhere}
 
 
-def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext) -> list[Group]:
-    """The groups that can be reached from these objects."""
+def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext, whose: str) -> list[Group]:
+    """The groups that can be reached from these objects. `whose` names the objects, in case the search gives up."""
     # A native file's path is too weak a sign here. `_fixtures_that_opened` weighs it.
     handles = {group: exact_handles(group) if group.lead.native else group.handles() for group in groups}
     # Don't match a descriptor or a pid by its number alone: unrelated objects hold small ints too.
@@ -70,9 +70,13 @@ def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContex
         for group in groups
         if any(is_handle(handle, "number") for handle in handles[group])
     }
-    found = reached(roots, set().union(*handles.values(), *code.values()))
-    return [
+    walk = Walk(set().union(*handles.values(), *code.values()), MOST_STEPS, class_data=False)
+    found = walk.reached(roots)
+    held = [
         group
         for group in groups
         if any(not is_handle(handle, "number") or code[group] & found for handle in handles[group] & found)
     ]
+    for group in set(groups).difference(held) if walk.gave_up else ():
+        group.unchecked[f"whether {whose} holds it"] = f"the search stops after {MOST_STEPS:,} objects"
+    return held

@@ -24,7 +24,7 @@ def wait_and_collect(
     """Returns what is still there, and what went only because we dropped the test's `self` or collected."""
     start = unmocked.monotonic()
     remaining = _Remaining(groups, scope, start + options.grace, context)
-    on_self = remaining.describe(held_by([options.runner.instance()], groups, context))
+    on_self = remaining.describe(held_by([options.runner.instance()], groups, context, "the test's `self`"))
     if on_self:
         options.runner.drop_instance()
     remaining.wait(until=start + min(_BRIEF_WAIT, options.grace))
@@ -32,6 +32,8 @@ def wait_and_collect(
     look_for_holders(remaining.describe(remaining.groups), context)  # a note is not worth a wait
     if remaining.wait(until=start + options.grace):  # a thread that has ended may have left more garbage
         collected += remaining.collect()
+    for group in remaining.may_still_end:
+        group.unchecked["whether it ends later"] = f"torchguard_grace is {options.grace:g} s"
 
     leaks = remaining.describe(remaining.groups)
     still_there = set(remaining.groups)
@@ -46,6 +48,8 @@ def wait_and_collect(
 class _Remaining:
     def __init__(self, groups: list[Group], scope: OwnerScope, deadline: float, context: TrackerContext) -> None:
         self.groups = groups
+        #: Those that a longer wait might have seen go.
+        self.may_still_end: list[Group] = []
         self._scope = scope
         self._deadline = deadline
         self._context = context
@@ -67,18 +71,19 @@ class _Remaining:
         progress, pause = False, 0.0005
         while self.groups:
             # Ask this first: if the last busy thread ends in between, we still see all that it has closed.
-            worth_waiting = self._worth_waiting()
+            self.may_still_end = self._worth_waiting_for()
             progress |= self._forget_what_has_gone()
-            if not (worth_waiting and self.groups and unmocked.monotonic() < until):
+            if not (self.may_still_end and self.groups and unmocked.monotonic() < until):
                 break
             unmocked.sleep(pause)
             pause = min(2 * pause, 0.02)
         return progress
 
-    def _worth_waiting(self) -> bool:
+    def _worth_waiting_for(self) -> list[Group]:
         groups = [group for group in self.groups if not group.unheld]
         threads = threads_at_work(groups, self._scope, self._deadline, self._context) if groups else []
         other_thread = any(not thread.serves_a_composite for thread in threads)
+        worth_it = []
         for group in groups:
             with self._context.faults.contained(group.lead.kind):
                 if _needs_closing(group) or (group.lead.native and group.unheld is False):
@@ -87,8 +92,8 @@ class _Remaining:
                     rank = group.lead.rank
                     may_end = any(part.may_end(bool(threads)) for part in group.parts if part.rank is rank)
                 if may_end:
-                    return True
-        return False
+                    worth_it.append(group)
+        return worth_it
 
     def collect(self) -> list[Leak]:
         """Collect garbage. Returns the groups with live processes that were garbage."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -84,16 +83,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARK)
     if not _is_off(config) and (config.stash.get(_START, None) or options.is_configured(config, config.option)):
         _activate(config)
-
-
-def pytest_report_header(config: pytest.Config) -> list[str]:
-    if config.stash.get(_START, None):
-        from pytest_torchguard.system import open_backend
-
-        with contextlib.closing(open_backend()) as backend:
-            if backend.blind_spots:
-                return [f"torchguard: psutil back end, which does not see {backend.blind_spots}"]
-    return []
 
 
 @pytest.hookimpl(optionalhook=True)

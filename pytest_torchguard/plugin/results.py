@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import contextlib
 import pickle
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from pytest_torchguard.policy.staleness import RunCoverage, Suite
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.summary import fault_lines, summary
+from pytest_torchguard.system import open_backend
 from pytest_torchguard.system.faults import Faults
 
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -193,6 +195,9 @@ class Results:
             with self._faults.contained("annotations"):
                 lines += annotation_lines(run.findings, self._settings)
             lines += fault_lines(run.faults, self._settings)
+            with self._faults.contained("the summary"), contextlib.closing(open_backend()) as backend:
+                if backend.blind_spots:
+                    lines.append(f"torchguard: psutil back end, which does not see {backend.blind_spots}")
             if self._watcher.unwatched:
                 lines.append(f"torchguard: interpreter exit was not watched: {self._watcher.unwatched}")
         for line in lines:

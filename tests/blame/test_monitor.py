@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_torchguard.blame import holders, ownership
 from pytest_torchguard.blame.growth import check_growth
 from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
@@ -104,6 +105,39 @@ def test_what_a_fixture_holds_becomes_its_own(monitor):
     assert monitor.check(scope, OPTIONS) == []
     monitor.remove_fixture(fixture)
     assert [finding.owner for finding in monitor.check(fixture, OPTIONS)] == [FIXTURE]
+
+
+def not_checked(monitor, scope):
+    (finding,) = monitor.check(scope, OPTIONS)
+    return dict(finding.details).get("not checked")
+
+
+def test_search_of_a_fixture_says_when_it_gave_up(monitor, monkeypatch):
+    monkeypatch.setattr(ownership, "MOST_STEPS", 2)
+    with monitor.scope(FIXTURE) as fixture:
+        fixture.roots = lambda: [[[KEPT]]]
+    monitor.add_fixture(fixture)
+    with monitor.scope(TEST) as scope:
+        KEPT.append(Lease())
+    assert "whether fixture f holds it: the search stops after 2 objects" in not_checked(monitor, scope)
+
+
+@pytest.mark.parametrize(
+    ("limit", "question"), [("_MOST_STEPS", "what keeps it"), ("_MORE_STEPS", "what else keeps it")]
+)
+def test_search_for_holders_says_when_it_gave_up(monitor, monkeypatch, limit, question):
+    monkeypatch.setattr(holders, limit, 1)
+    with monitor.scope(TEST) as scope:
+        KEPT.append(Lease())
+    assert not_checked(monitor, scope).startswith(f"{question}: the search stops after 1 ")
+
+
+@pytest.mark.parametrize("may_end", [True, False])
+def test_wait_says_when_more_time_might_have_helped(monitor, monkeypatch, may_end):
+    monkeypatch.setattr(LiveLease, "may_end", lambda self, threads_at_work: may_end)
+    with monitor.scope(TEST) as scope:
+        KEPT.append(Lease())
+    assert ("whether it ends later: torchguard_grace is 0 s" in (not_checked(monitor, scope) or "")) == may_end
 
 
 class HoldsKept(RunnerReferences):

@@ -137,6 +137,7 @@ CACHES = [
     "keyed(Split.TRAIN), keyed(pathlib.Path(__file__)), keyed(int)",
     "bounded('a', mode='w')",
     "memoized('a')",
+    "KEPT.append(keyed('held twice'))",
     "lazy()",
     "lazy_number()",
     "flagged()",

@@ -116,7 +116,7 @@ def test_leak_that_now_ends_in_the_grace_time_or_by_a_collection_is_stale(suite)
 
 
 NO_LONGER_BLAMED = """
-import multiprocessing.resource_tracker, pytest
+import multiprocessing.resource_tracker, pytest, warnings
 
 @pytest.fixture(scope="module")
 def tidy():
@@ -134,12 +134,14 @@ def test_singleton(): multiprocessing.resource_tracker.ensure_running()
 def test_tidy(tidy): tidy.append(open(__file__))
 def test_careless(careless): careless.append(open(__file__))
 def test_fixed(): pass
+def test_warning(): warnings.warn(UserWarning(open(__file__)))
 """
 RELEASED = """torchguard baseline, format 1
 test_it.py::test_careless | fd | test_it.py | test_careless
 test_it.py::test_fixed | fd | test_it.py | test_fixed
 test_it.py::test_singleton | process | test_it.py | test_singleton
 test_it.py::test_tidy | fd | test_it.py | test_tidy
+test_it.py::test_warning | fd | test_it.py | test_warning
 """
 
 
@@ -152,6 +154,15 @@ def test_released_entry_for_what_is_no_longer_blamed_is_not_stale_and_an_update_
         "torchguard baseline, format 2",
         "test_it.py::careless | fd | test_it.py | test_careless",
     ]
+
+
+def test_released_entry_for_what_is_now_a_note_is_not_stale(suite):
+    released = "torchguard baseline, format 1\ntest_it.py::test_it | state | test_it.py | test_it\n"
+    suite.ini("torchguard_baseline = known.txt").write("import os\ndef test_it(): os.environ['MASTER_PORT'] = '1'")
+    result = suite.write(released, "known.txt").guarded("--torchguard-strict")
+    assert (result.status, result.verdicts) == (0, [("test_it", "note", "state")])
+    suite.guarded("--torchguard-update-baseline")
+    assert "test_it" not in (suite.path / "known.txt").read_text()
 
 
 def test_partial_update_leaves_a_released_file_in_its_format(suite):
