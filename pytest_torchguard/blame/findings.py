@@ -25,8 +25,12 @@ _HOLDER_SEARCH = "kept by"
 
 class Reported(NamedTuple):
     finding: Finding
-    #: The resources that it is about.
-    parts: list[Tracked]
+    #: What it is about.
+    groups: list[Group]
+
+    @property
+    def parts(self) -> list[Tracked]:
+        return [part for group in self.groups for part in group.parts]
 
 
 def split_off_accepted(
@@ -59,7 +63,7 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
         unchecked = {f"{question}: {limit}": None for leak in same for question, limit in leak.group.unchecked.items()}
         if unchecked and same[0].ended_by is None:
             finding = replace(finding, details=(*finding.details, ("not checked", "\n".join(unchecked))))
-        reported.append(Reported(finding, [part for leak in same for part in leak.group.parts]))
+        reported.append(Reported(finding, [leak.group for leak in same]))
     return reported
 
 

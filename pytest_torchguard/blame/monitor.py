@@ -16,6 +16,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from pytest_torchguard.blame.cleanup import CleanUp
 from pytest_torchguard.blame.findings import Reported, split_off_accepted, to_findings
 from pytest_torchguard.blame.groups import Group, group_parts
 from pytest_torchguard.blame.native_objects import native_objects, remember_as_old
@@ -39,7 +40,7 @@ from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Rank, Tracke
 
 _MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
-_BLAME, _EXPLANATIONS = "blame", "explanations"
+_BLAME, _CLEAN_UP, _EXPLANATIONS = "blame", "clean-up", "explanations"
 
 
 class Monitor:
@@ -54,6 +55,7 @@ class Monitor:
         self._past: collections.deque[Tracked] = collections.deque(maxlen=_MOST_REMEMBERED)
         self._seen_early: dict[OwnerScope, list[Reported]] = {}
         self._spared: set[tuple[Owner, str, tuple[RawFrame, ...]]] = set()
+        self._to_undo: dict[OwnerScope, list[Reported]] = {}
         self._polling = False
         self._native_objects_changed = True
 
@@ -133,6 +135,16 @@ class Monitor:
                 spare = options.runner.droppable()
                 self._seen_early[scope] = self._find_leaks(scope, scope.tracked, options, spare=spare)
 
+    def clean_up(self, scope: OwnerScope, findings: list[Finding], options: CheckOptions) -> list[Finding]:
+        """If clean-up is on, undo what the scope's checks have found. Returns the findings, which then say so."""
+        if (leaks := self._to_undo.pop(scope, None)) and _CLEAN_UP not in self.context.faults:
+            with self.checking(scope, options), self.context.faults.contained(_CLEAN_UP):
+                clean_up = CleanUp(leaks, self.context)
+                clean_up.release()
+                self.poll()
+                return [clean_up.with_outcome(finding) for finding in findings]
+        return findings
+
     def preview(self, tracked: list[Tracked], options: CheckOptions) -> list[Finding]:
         """What a check of the running owner would say of these resources. They stay that owner's, and unreported."""
         scope = self.context.current
@@ -174,6 +186,8 @@ class Monitor:
         self._note_native_objects(parts)
         self._past += [item for item in scope.tracked if item in parts]
         scope.tracked = [item for item in scope.tracked if item not in parts]
+        if self.context.options.cleanup:
+            self._to_undo.setdefault(scope, []).extend(reported)
         return [each.finding for each in reported]
 
     # Scopes
@@ -201,6 +215,10 @@ class Monitor:
             left, inner.tracked = inner.tracked, []
             for item in left:
                 self._assign(item, outer)
+            for leak in self._to_undo.pop(inner, ()):  # not yet, because the test may still use them
+                self._to_undo.setdefault(outer, []).append(leak)
+                for part in leak.parts:
+                    part.creation.scope = outer
             self.close(inner)
 
     def enter(self, scope: OwnerScope) -> None:
@@ -222,6 +240,7 @@ class Monitor:
         """The scope's owner is finished, and will not be checked again."""
         scope.open, scope.roots = False, list
         self._seen_early.pop(scope, None)
+        self._to_undo.pop(scope, None)
         if scope.tracked:
             left = self._worth_keeping(scope.tracked)
             self._note_native_objects(left)

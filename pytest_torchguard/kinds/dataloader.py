@@ -18,14 +18,30 @@ from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.release import NotReleased, objects_that_store, within_time_limit
 from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Event, Rank, Tracked
 
 __tracebackhide__ = True
 
 _FATAL = {signal.SIGTERM, signal.SIGSEGV, signal.SIGABRT, getattr(signal, "SIGKILL", signal.SIGTERM)}
 _SECONDS_TO_DIE = 1.0
+_SECONDS_TO_STOP = 3.0
 _PEEK = getattr(os, "WEXITED", 0) | getattr(os, "WNOHANG", 0) | getattr(os, "WNOWAIT", 0)
 _EXITED = getattr(os, "CLD_EXITED", 1)
+
+
+def _stop_workers(iterator: Any) -> str:
+    # With persistent_workers, the loader would use this iterator again. Without it, it starts new workers.
+    for loader in objects_that_store(iterator):
+        if vars(loader).get("_iterator") is iterator and "persistent_workers" in vars(loader):
+            loader._iterator = None
+    # If a worker is stuck and has to be killed, torch's SIGCHLD handler must not raise in some later test.
+    if vars(iterator).get("_worker_pids_set"):
+        sys.modules["torch"]._C._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    within_time_limit(iterator._shutdown_workers, _SECONDS_TO_STOP)
+    return "stopped the workers. The loader starts new ones when it is next used"
+
 
 LOADER = CompositeType(
     "dataloader",
@@ -37,6 +53,7 @@ LOADER = CompositeType(
     thread_noun="DataLoader thread",
     kind="dataloader",
     running=lambda loader: not loader.get("_shutdown"),
+    release=_stop_workers,
     keeps_pipes=True,
     buffers=("_task_info", "_data_queue", "_dataset"),
     # If the collector finalizes these before their iterator, it stalls 5 s for each worker.
@@ -94,6 +111,9 @@ class UnreadBatch(Tracked):
         return Description(
             self._path, "unread_batch", "prefetched batch file", "left", self._path, warn_reason=warn_reason
         )
+
+    def release(self) -> str:
+        raise NotReleased("torch_shm_manager still counts on it")
 
 
 class DataLoaders(Tracker):

@@ -11,6 +11,7 @@ from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.release import within_time_limit
 from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, Tracked
 
 __tracebackhide__ = True
@@ -51,6 +52,10 @@ class LiveGroup(Tracked):
     def claims(self, other: Tracked) -> bool:
         return other.creation is self.creation or other.creation.stack[:1] == (_STORE,)
 
+    def release(self) -> str:
+        within_time_limit(sys.modules[_C10D].destroy_process_group)  # it can deadlock if a rank has failed
+        return "destroyed the process group"
+
 
 class LiveAgent(Tracked):
     kind = "distributed"
@@ -69,6 +74,10 @@ class LiveAgent(Tracked):
     def claims(self, other: Tracked) -> bool:
         # Its own threads open its connections, so those can't be told from other native ones.
         return (other.native and not other.store) or other.creation.stack[:1] == (_STORE,)
+
+    def release(self) -> str:
+        within_time_limit(lambda: sys.modules[_RPC].shutdown(graceful=False))
+        return "shut the RPC agent down"
 
 
 class ProcessGroups(Tracker):

@@ -9,12 +9,14 @@ from __future__ import annotations
 import builtins
 import glob
 import io
+import logging
 import os
 import pathlib
 import re
 import selectors
 import socket
 import sys
+import traceback
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
@@ -30,6 +32,7 @@ from pytest_torchguard.tracking.globs import path_glob
 from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.native import NativeCall
+from pytest_torchguard.tracking.release import NotReleased, objects_that_store, objects_with, within_time_limit
 from pytest_torchguard.tracking.singletons import is_singleton
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 
@@ -38,6 +41,8 @@ __tracebackhide__ = True
 _STREAMS = frozenset((io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO))
 # Paths that are no files: a memfd, a device node, and a temporary file in /dev/shm that never had a name.
 _NO_FILE = re.compile(r"/memfd:|/dev/(?!shm/[^#])")
+#: The modules of the standard library that open a file for an object of their own.
+_WRAPPING_MODULES = ("bz2", "gzip", "lzma", "tarfile", "wave", "zipfile")
 _DATABASE_SUFFIX = re.compile(r"-(wal|shm|journal)$")
 
 #: Its creation, its identity if that was read, and the file or socket object if it has one.
@@ -227,6 +232,51 @@ class OpenDescriptor(Tracked):
         else:
             yield "number", self._fd
 
+    def release(self) -> str:
+        """Never by its number: whoever knows the number may close it again, when it stands for something else."""
+        if self.call and self.call.is_database and self.call.holder:
+            for connection in objects_with(self.call.holder):
+                connection.close()  # SQLite allows this only in the thread that has connected
+                return "closed the connection"
+        wrapper = self._wrapper() if self._wrapper else None
+        owner = next(objects_with(("fd", self._fd)), None) if wrapper is None else wrapper
+        if owner is None:
+            raise NotReleased("no Python object owns the descriptor, and its number may be closed again")
+        if any(owner is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
+            raise NotReleased("it is in use as a standard stream")
+        within_time_limit(_outermost_owner(owner).close)  # it may have to flush into a pipe that nobody reads
+        return "closed it"
+
+
+def _outermost_owner(stream: object) -> Any:
+    """For example the ZipFile around a file. It has to write its end, and would raise later if the file were closed."""
+    for owner in objects_that_store(stream):
+        if type(owner).__module__ in _WRAPPING_MODULES and hasattr(type(owner), "close"):
+            return _outermost_owner(owner)
+    return stream
+
+
+def _remove_handler(handler: logging.Handler) -> str:
+    for logger in logging.root, *logging.root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger):
+            logger.removeHandler(handler)
+    handler.close()
+    return "removed the handler from its loggers, and closed it"
+
+
+def _close_loop(loop: Any) -> str:
+    loop.close()
+    return "closed the event loop"
+
+
+def _stop_server(server: Any) -> str:
+    frames = (frame for innermost in sys._current_frames().values() for frame, _ in traceback.walk_stack(innermost))
+    # shutdown() would wait for ever for a server that is not serving.
+    if any(frame.f_code.co_name == "serve_forever" and frame.f_locals.get("self") is server for frame in frames):
+        within_time_limit(server.shutdown)
+    within_time_limit(server.server_close)
+    return "closed the server"
+
 
 class Descriptors(Tracker):
     def __init__(self, context: TrackerContext) -> None:
@@ -376,12 +426,21 @@ KIND = Kind(
             "logging handler",
             "Call logger.removeHandler(handler) and handler.close().",
             ("logging:_open",),
+            release=_remove_handler,
         ),
         CompositeType(
             "event_loop",
             "event loop",
             "Call loop.close(), or use asyncio.run().",
             ("asyncio.selector_events:__init__", "asyncio.proactor_events:__init__"),
+            release=_close_loop,
+        ),
+        CompositeType(
+            "server",
+            "socket server",
+            "Call server.shutdown() if it is serving, and server.server_close().",
+            is_method=lambda code: code.co_name == "__init__" and "server_bind" in code.co_names,
+            release=_stop_server,
         ),
     ),
     explanations=(

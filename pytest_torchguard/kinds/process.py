@@ -1,27 +1,35 @@
 """Child processes, zombies and orphans."""
 
 import collections
+import contextlib
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.patching import Call, forward
+from pytest_torchguard.system.process_tree import ProcessTree
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import path_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.release import NotReleased, wait_until, within_time_limit
 from pytest_torchguard.tracking.singletons import is_singleton
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 
 __tracebackhide__ = True
 
+_POPEN = subprocess.Popen  # a test may replace it
+_SECONDS_TO_GO = 2.0
+
 
 class LiveProcess(Tracked):
     kind = "process"
     rank = Rank.PROCESS
+    _tree: ProcessTree | None = None
 
     def __init__(
         self, context: TrackerContext, pid: int, started_by: float, creation: Creation, *, is_orphan: bool = False
@@ -70,6 +78,30 @@ class LiveProcess(Tracked):
 
     def handles(self) -> Iterable[Hashable]:
         return [("number", self._pid)]
+
+    def before_release(self) -> None:
+        self._tree = ProcessTree(self._pid)  # once the process has ended, nothing leads to its children
+
+    def release(self) -> str:
+        done = self._tree.end() if self._tree else ""
+        if not self.alive():
+            return done
+        if not wait_until(self._reap, _SECONDS_TO_GO):
+            raise NotReleased("it was sent SIGKILL, and has not gone yet")
+        return done or "waited for it"
+
+    def _reap(self) -> bool:
+        """Returns whether it is gone. Its own object gets the first try, so that this learns the exit status."""
+        popen = self.creation.composite.ref() if self.creation.composite else None
+        if isinstance(popen, _POPEN):
+            popen.poll()
+        info = self._context.system.process(self._pid)
+        for package in filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess"))):
+            package.active_children()  # this waits for those that have ended
+        if info and info.zombie and self.alive() and hasattr(os, "WNOHANG"):
+            with contextlib.suppress(ChildProcessError):  # it is for its own parent to wait for it
+                os.waitpid(self._pid, os.WNOHANG)
+        return not self.alive()
 
 
 def _sigchld_may_reap() -> bool:
@@ -199,6 +231,21 @@ def _executor_is_running(executor: dict[str, Any]) -> bool:
     return executor.get("_shutdown_thread", in_loky) is False
 
 
+def _stop_pool(pool: Any) -> str:
+    within_time_limit(lambda: (pool.terminate(), pool.join()))
+    return "terminated the Pool"
+
+
+def _stop_executor(executor: Any) -> str:
+    executor.shutdown(wait=False)  # its tasks may never finish, so its workers are ended next
+    return "shut the executor down"
+
+
+def _stop_manager(manager: Any) -> str:
+    within_time_limit(manager.shutdown)
+    return "shut the Manager down"
+
+
 _MANAGER = CompositeType(
     "manager",
     "Manager",
@@ -206,6 +253,7 @@ _MANAGER = CompositeType(
     ("multiprocess*.managers:start",),
     process_noun="Manager process",
     running=lambda manager: getattr(manager.get("_state"), "value", None) == 1,
+    release=_stop_manager,
     keeps_pipes=True,
 )
 _EXECUTOR_MODULES = ("concurrent.futures.process", "*loky.process_executor")
@@ -235,6 +283,7 @@ KIND = Kind(
             process_noun="Pool worker",
             thread_noun="Pool worker",
             running=lambda pool: pool.get("_state") == "RUN",
+            release=_stop_pool,
             reusable=True,
             keeps_pipes=True,
         ),
@@ -246,6 +295,7 @@ KIND = Kind(
             process_noun="ProcessPoolExecutor worker",
             thread_noun="ProcessPoolExecutor thread",
             running=_executor_is_running,
+            release=_stop_executor,
             reusable=True,
             keeps_pipes=True,
         ),

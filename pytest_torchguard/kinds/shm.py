@@ -20,6 +20,7 @@ from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.globs import name_glob
 from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 from pytest_torchguard.tracking.windows_memory import MappedFile, patch_shared_memory
 
@@ -48,6 +49,18 @@ class SharedObject(Shared):
 
     def handles(self) -> Iterable[Hashable]:
         return self._handles
+
+
+class Segment(SharedObject):
+    #: Set if the call that opened it has surely created it.
+    unlink: Callable[[], None] | None = None
+
+    def release(self) -> str:
+        """Its mappings stay, because an array may still point into one."""
+        if self.unlink is None:
+            raise NotReleased("it was opened without O_EXCL, so it may have been there before")
+        self.unlink()
+        return "unlinked the segment"
 
 
 class SharedTensor(Shared):
@@ -145,7 +158,20 @@ class SharedMemory(Tracker):
                     name, "shared_memory", "shared memory segment", "not unlinked", name, name_glob=glob
                 )
                 handles = ("name", name), ("name", path)
-                self._add(SharedObject(self.context.creation(), description, lambda: linked(path), *handles))
+                segment = Segment(self.context.creation(), description, lambda: linked(path), *handles)
+                if flags & os.O_EXCL:
+                    segment.unlink = functools.partial(unlink, path, segment.creation)
+                self._add(segment)
+
+        def unlink(path: str, creation: Creation) -> None:
+            block = creation.composite.ref() if creation.composite else None
+            if block is not None:
+                block.unlink()
+                return
+            posixshmem.shm_unlink(path)
+            if creation.composite and (tracker := sys.modules.get("multiprocessing.resource_tracker")):
+                tracker.register(path, "shared_memory")  # it complains if it is asked to forget an unknown name
+                tracker.unregister(path, "shared_memory")  # or else it would warn at exit
 
         self.context.patches.after("shm", posixshmem, "shm_open", opened)
 

@@ -11,6 +11,7 @@ from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import name_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 
 __tracebackhide__ = True
@@ -46,6 +47,9 @@ class LiveThread(Tracked):
     def handles(self) -> Iterable[Hashable]:
         thread = self._thread()
         return [] if thread is None else [id(thread)]
+
+    def release(self) -> str:
+        raise NotReleased("a thread can't be stopped safely from outside")
 
 
 class Threads(Tracker):

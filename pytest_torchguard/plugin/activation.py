@@ -60,7 +60,9 @@ class Activation:
         """The earlier the better: it must see what test modules create as they are imported."""
         if self._monitor is None and not self._faults:
             settings = self._settings
-            options = TrackingOptions(str(settings.root), settings.off, self.watcher.pid, not settings.report_only)
+            options = TrackingOptions(
+                str(settings.root), settings.off, self.watcher.pid, not settings.report_only, settings.cleanup
+            )
             with self._faults.contained(_GUARD):
                 self._monitor = Monitor(options, self._faults)
                 self._config.add_cleanup(self._monitor.stop)

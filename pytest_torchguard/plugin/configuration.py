@@ -55,6 +55,7 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         strict=bool(flag("strict")) and not flag("report_only"),
         isolate=bool(flag("isolate")),
         children=switch("torchguard_children"),
+        cleanup=switch("torchguard_cleanup"),
         verbose=getattr(options, "verbose", 0) > 0,
         json=json,
         html=html,

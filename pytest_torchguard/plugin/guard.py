@@ -143,6 +143,8 @@ class Guard:
             test.findings += self.monitor.check(test.scope, self._options_for_test(test, test.marks))
         if test.marks and self._children:
             test.findings = self._children.check(test.scope, self._options_for_test(test, test.marks), test.findings)
+        if test.marks and self.policy.settings.cleanup:
+            test.findings = self.monitor.clean_up(test.scope, test.findings, self._options_for_test(test, test.marks))
         self.monitor.close(test.scope)
         while test.finished_fixtures:
             self._check_fixture(test.finished_fixtures.pop(0), test)
@@ -212,7 +214,7 @@ class Guard:
             findings = self.monitor.check(fixture.scope, options)
             if self._children:
                 findings = self._children.check(fixture.scope, options, findings)
-            for finding in findings:
+            for finding in self.monitor.clean_up(fixture.scope, findings, options):
                 self._fixture_findings.append(self.policy.conclude(finding, failed_anyway=fixture.failed))
         self.monitor.close(fixture.scope)
 

@@ -9,6 +9,7 @@ SWITCHES = {
     "strict": "Also fail on warnings, stale baseline entries and checks that were switched off.",
     "isolate": "Also judge each guarded test's exit alone, in a fresh interpreter.",
     "children": "Also guard inside the Python processes that guarded tests start.",
+    "cleanup": "Undo each leak after its verdict, so that later tests start clean.",
     "update-baseline": "Rewrite the baseline file from this run.",
 }
 PATHS = {
@@ -19,6 +20,7 @@ PATHS = {
 INI_VALUES = {
     "torchguard": "Guard every test (default: false).",
     "torchguard_children": "Also guard inside the Python processes that guarded tests start (default: false).",
+    "torchguard_cleanup": "Undo each leak after its verdict (default: false).",
     "torchguard_baseline": "Accept the findings in this file.",
     "torchguard_grace": "Seconds to wait for what may still go away (default: 2).",
     "torchguard_exit_timeout": "Seconds that interpreter exit may take; 0 leaves it unwatched (default: 60).",

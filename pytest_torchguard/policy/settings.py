@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     strict: bool = False
     isolate: bool = False
     children: bool = False
+    cleanup: bool = False
     verbose: bool = False
     json: Path | None = None
     html: Path | None = None

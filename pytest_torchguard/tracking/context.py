@@ -36,6 +36,8 @@ class TrackingOptions(NamedTuple):
     reaper: int | None = None
     #: Whether an ignored error that becomes a finding is kept from the test runner, which would show it again.
     hide_reported_errors: bool = True
+    #: Whether `Monitor.clean_up` undoes the leaks that checks have found.
+    cleanup: bool = False
 
 
 class TrackerContext:
@@ -107,6 +109,8 @@ class TrackerContext:
             except TypeError:
                 return None
             composites[key] = Composite(composite_type, frame.f_code.co_filename, ref)
+            if frame.f_code.co_name == "__init__":
+                composites[key].made_by = self.current.owner
         return composites[key]
 
     def live_composites(self) -> list[Composite]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import Creation, Description, OwnerScope, Tracked, next_moment
 from pytest_torchguard.tracking.values import copied
 
@@ -75,7 +77,9 @@ class Setting:
                 change.after = value  # for example, a fixture's teardown that puts the value back
                 change.creation.stack = change.creation.stack or stack
                 return []
-        change = Change(self, before, value, self._repairs(scope), Creation(scope, stack), saved)
+        change = Change(self, before, value, self._repairs(scope), Creation(scope, stack))
+        if self.restore:
+            change.undo = functools.partial(self.restore, saved)
         finished = [each for each in self.changes if not each.creation.scope.open]
         forgotten = {*finished[:-_MOST_REMEMBERED], *(each for each in finished if each.before == each.after)}
         self.changes = [*(each for each in self.changes if each not in forgotten), change]
@@ -102,7 +106,7 @@ class Change(Tracked):
     holdable = False
 
     def __init__(
-        self, setting: Setting, before: object, after: object, repairs: list[object], creation: Creation, saved: object
+        self, setting: Setting, before: object, after: object, repairs: list[object], creation: Creation
     ) -> None:
         self.setting = setting
         self.before = before
@@ -110,8 +114,8 @@ class Change(Tracked):
         self.kind = setting.kind
         self.creation = creation
         self.moment = next_moment()
-        #: What `Setting.restore` needs to undo it.
-        self.saved = saved
+        #: Puts the value from before back.
+        self.undo: Callable[[], object] | None = None
         self._repairs = repairs
 
     def is_a_set_up(self) -> bool:
@@ -133,6 +137,12 @@ class Change(Tracked):
         if self.after == setting.initial and not (setting.strict or description.note_reason):
             description = description._replace(note_reason=_BACK_TO_FIRST)
         return description._replace(summary=f"{description.noun} {setting.wording(self.before, self.after)}")
+
+    def release(self) -> str:
+        if self.undo is None:
+            raise NotReleased("it has no `restore` function")
+        self.undo()
+        return "put it back"
 
 
 def poll_settings(settings: Iterable[Setting], context: TrackerContext) -> list[Tracked]:

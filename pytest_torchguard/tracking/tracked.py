@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pytest_torchguard.model import SESSION, ChildProcess, Owner
 from pytest_torchguard.system.source_files import RawFrame
+from pytest_torchguard.tracking.release import NotReleased
 
 #: A number that rises with each call. Unlike a clock, it tells the order of any two events.
 next_moment = itertools.count().__next__
@@ -50,6 +51,8 @@ class CompositeType(NamedTuple):
     reusable: bool = False
     #: If set, descriptors that outlive the object only warn, for this reason.
     leftover_warn_reason: str = ""
+    #: Under --torchguard-cleanup, stops the object by its own methods, and says what it did.
+    release: Callable[[Any], str] | None = None
 
 
 class Composite:
@@ -62,6 +65,8 @@ class Composite:
         self.ref = ref
         #: Whether it has had its finding. Parts that it creates later add no second one.
         self.reported = False
+        #: The owner that ran its `__init__`, if that created any of its parts.
+        self.made_by: Owner | None = None
 
     def attributes(self) -> dict[str, Any]:
         return getattr(self.ref(), "__dict__", {})
@@ -191,6 +196,13 @@ class Tracked:
     def claims(self, other: Tracked) -> bool:
         """Whether `other` is a part of this, as a socket is of its process group. Only asked of rank OBJECT."""
         return False
+
+    def before_release(self) -> None:
+        """Called before its composite is stopped, which may hide what else has to be released."""
+
+    def release(self) -> str:
+        """Undo the leak, and say what was done. Only --torchguard-cleanup calls this, after the verdict."""
+        raise NotReleased("only the code that holds it can let go of it")
 
     def weight(self) -> int:
         """What this adds to the live total of its kind, in the kind's unit."""

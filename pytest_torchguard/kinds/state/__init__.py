@@ -49,7 +49,7 @@ class StateTracker(Tracker):
         fix = "Put it back before the test ends, in a `finally` block or a fixture."
         description = Description(state.name, state.name, state.name, fix=fix)
         with self.context.faults.contained(check := f"state:{state.name}"):
-            access = project_access(state)
+            access = project_access(state, functools.partial(self.context.faults.record, check))
             self._polls.append((check, access.setting(description, access.read(), strict=True).poll))
 
     def poll(self) -> Iterable[Tracked]:
@@ -70,10 +70,10 @@ class StateTracker(Tracker):
         changes = [*self._undoable, *(item for item in found if isinstance(item, Change))]
         self._undoable = []
         for change in changes:
-            if change.creation.scope.open:
+            if change.creation.scope.open and self.context.options.cleanup:
                 self._undoable.append(change)
             else:
-                change.saved = None
+                change.undo = None
 
 
 def _leads(failure: Failure) -> Iterator[str]:

@@ -1,13 +1,17 @@
 """Custom operators and kernels. Each stays registered for as long as its `torch.library.Library` lives."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import caller
+from pytest_torchguard.model import Owner
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import Creation, Description, OwnerScope, Tracked
 
 __tracebackhide__ = True
@@ -24,7 +28,8 @@ class Registration(Tracked):
 
     kind = "state"
 
-    def __init__(self, library: Any, description: Description, creation: Creation) -> None:
+    def __init__(self, tracker: Operators, library: Any, description: Description, creation: Creation) -> None:
+        self._tracker = tracker
         self.library = weakref.ref(library)
         self.namespace: str = library.ns
         self.creation = creation
@@ -47,6 +52,10 @@ class Registration(Tracked):
         summary = f"{noun} {names[0]}{others} was registered and not removed"
         return self._description._replace(name=name, subject=name, summary=summary)
 
+    def release(self) -> str:
+        self._tracker.destroy(self)
+        return "removed it"
+
 
 class Operators:
     def __init__(self, module: Any, description: Description, context: TrackerContext) -> None:
@@ -55,8 +64,30 @@ class Operators:
         self._new: list[Tracked] = []
         #: Those of the owners that are still running.
         self._open: list[Registration] = []
+        #: The libraries that tests and fixtures have made. Only clean-up needs to know.
+        self._made_by: weakref.WeakKeyDictionary[Any, Owner] = weakref.WeakKeyDictionary()
         for method in "define", "impl":
             context.patches.wrap(module.Library, method, self._wrap)
+        if context.options.cleanup:
+            context.patches.wrap(module.Library, "__init__", self._wrap_init)
+
+    def _wrap_init(self, init: Call) -> Call:
+        def wrapper(library: Any, *args: Any, **kwargs: Any) -> None:
+            forward(init, library, *args, **kwargs)  # it notes its caller's line
+            self._context.patches.notify("state", self._record_library, library)
+
+        return wrapper
+
+    def _record_library(self, library: Any) -> None:
+        if creation := self._call_from_the_project():
+            self._made_by[library] = creation.scope.owner
+
+    def _call_from_the_project(self) -> Creation | None:
+        """None for what torch or a library registers as it is imported, or on first use."""
+        if self._context.current.owner.type not in ("test", "fixture"):
+            return None
+        creation = self._context.creation()
+        return creation if caller(creation, self._context, *_HELPERS)[0] is CodeOrigin.USER else None
 
     def _wrap(self, method: Call) -> Call:
         def wrapper(library: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,11 +99,8 @@ class Operators:
         return wrapper
 
     def _record(self, library: Any, operator: Any, defines: bool) -> None:
-        if self._context.current.owner.type not in ("test", "fixture"):
-            return  # torch registers thousands as it is imported
-        creation = self._context.creation()
-        if caller(creation, self._context, *_HELPERS)[0] is not CodeOrigin.USER:
-            return  # a library registers its own on first use
+        if (creation := self._call_from_the_project()) is None:
+            return
         name = operator.partition("(")[0].strip() if isinstance(operator, str) else operator.name()
         name = f"{library.ns}::{name.rpartition('::')[2]}"
         own = [each for each in self._open if each.creation.scope is creation.scope and each.alive()]
@@ -80,11 +108,25 @@ class Operators:
             return  # it goes with its operator
         registration = next((each for each in own if each.library() is library), None)
         if registration is None:
-            registration = Registration(library, self._description, creation)
+            registration = Registration(self, library, self._description, creation)
             self._open.append(registration)
             self._new.append(registration)
         registration.operators.append(name)
         registration.defines |= defines
+
+    def destroy(self, registration: Registration) -> None:
+        library: Any = registration.library()
+        owner, namespace = registration.creation.scope.owner, registration.namespace
+        if self._made_by.get(library) != owner:
+            raise NotReleased("it can only go with its Library, which someone else has made")
+        if not hasattr(library, "_destroy"):
+            raise NotReleased("this version of torch can't remove an operator")
+        library._destroy()
+        # torch.library.impl() and register_fake() put each kernel into a Library of its own.
+        if not any(each.namespace == namespace and each.alive() for each in self._open):
+            for other, made_by in list(self._made_by.items()):
+                if made_by == owner and other.ns == namespace:
+                    other._destroy()
 
     def poll(self, scope: OwnerScope) -> list[Tracked]:
         if not self._open:

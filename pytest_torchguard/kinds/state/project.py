@@ -1,22 +1,28 @@
 """A project's own state, from `pytest_torchguard_state`. This is the only code of the project's that a check runs."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access
 from pytest_torchguard.model import State
 from pytest_torchguard.system.faults import ExplainedFault
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.values import changed_briefly, comparable
 
 
-def project_access(state: State) -> Access:
+def project_access(state: State, switch_off: Callable[[Exception], None]) -> Access:
     def read() -> object:
         value = _call(state.read, "read")
         # It may be the live object, such as a dataclass, which a test then changes in place.
         return copy.copy(value) if comparable(value) is value else value
 
     def restore(value: object) -> None:
-        _call(state.restore, "restore", value)
+        try:
+            _call(state.restore, "restore", value)
+        except ExplainedFault as fault:
+            switch_off(fault)
+            raise NotReleased(str(fault)) from fault
 
     first, second = read(), read()
     if comparable(first) != comparable(second):

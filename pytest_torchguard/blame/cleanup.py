@@ -1,0 +1,109 @@
+"""Undoing leaks after their verdict, so that later tests start clean. Each kind says how to release its own."""
+
+import collections
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_torchguard.blame.findings import Reported
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.ownership import held_by
+from pytest_torchguard.blame.roots import thread_locals
+from pytest_torchguard.model import Finding
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.release import NotReleased, wait_until
+from pytest_torchguard.tracking.tracked import Event, Rank, Tracked
+
+#: For the threads of something that was just stopped.
+_SECONDS_TO_END = 1.0
+_DID_NOT_HELP = "it is still there after the attempt"
+
+
+class CleanUp:
+    """Releases the leaks of one owner, and then tells what came of each."""
+
+    def __init__(self, leaks: list[Reported], context: TrackerContext) -> None:
+        self._context = context
+        #: What a rule accepts is meant to stay. What is in the baseline is a leak all the same.
+        self._leaks = [leak for leak in leaks if leak.finding.accepted_by != "rule"]
+        #: What was done to each group that was still there.
+        self._done: dict[Group, list[str]] = {}
+        self._problems: dict[Tracked, str] = {}
+
+    def release(self) -> None:
+        self._done = {group: [] for leak in self._leaks for group in leak.groups if self._left_of(group)}
+        # Whatever uses a file goes before that file, and state goes last, the latest change first.
+        latest_first = list(reversed(self._done))
+        for group in sorted(latest_first, key=lambda group: (not group.lead.holdable, group.lead.rank)):
+            self._release(group)
+        threads = [part for group in self._done for part in group.parts if part.rank is Rank.THREAD]
+        if any(done for group, done in self._done.items() if group.composite):
+            wait_until(lambda: not self._context.alive(threads), _SECONDS_TO_END)
+
+    def _left_of(self, group: Group) -> list[Tracked]:
+        parts = self._context.alive(part for part in group.parts if not isinstance(part, Event))
+        return parts if replace(group, parts=parts).counts(self._context) else []
+
+    def _release(self, group: Group) -> None:
+        composite = group.composite
+        instance = composite.ref() if composite else None
+        stop = composite.type.release if composite and instance is not None else None
+        if stop and composite and composite.type.reusable and composite.made_by != group.lead.creation.scope.owner:
+            self._problems |= dict.fromkeys(group.parts, "someone else made the pool, and later tests may need it")
+            return
+        for part in self._left_of(group):
+            self._attempt(group, part.before_release, [part])
+        failed = stop and not self._attempt(group, lambda: stop(instance), group.parts)
+        # If the object could not stop itself, its descriptors may still be in use. Its processes can be ended.
+        for rank in [Rank.PROCESS] if failed else Rank:
+            self._release_parts(group, rank)
+
+    def _release_parts(self, group: Group, rank: Rank) -> None:
+        # A process that has ended may have left children.
+        parts = [part for part in (group.parts if rank is Rank.PROCESS else self._left_of(group)) if part.rank is rank]
+        if not parts:
+            return
+        if rank is Rank.THREAD and self._done[group]:
+            wait_until(lambda: not self._context.alive(parts), _SECONDS_TO_END)
+        if rank is Rank.DESCRIPTOR and self._a_thread_holds(group):
+            self._problems |= dict.fromkeys(parts, "a thread that still runs may be using it")
+            return
+        for part in parts:
+            if rank is Rank.PROCESS or self._context.is_alive(part):  # it may have gone with the one before
+                self._attempt(group, part.release, [part])
+
+    def _a_thread_holds(self, group: Group) -> bool:
+        variables = [root.value for root in thread_locals(self._context.sources)]
+        return bool(held_by(variables, [group], self._context, "a running thread"))
+
+    def _attempt(self, group: Group, release: Callable[[], str | None], parts: list[Tracked]) -> bool:
+        try:
+            if done := release():
+                self._done[group].append(done)
+        except Exception as error:
+            problem = str(error) if isinstance(error, NotReleased) else f"{type(error).__name__}: {error}"
+            self._problems |= dict.fromkeys(parts, problem)
+            return False
+        return True
+
+    def with_outcome(self, finding: Finding) -> Finding:
+        """The finding, with lines on what was undone and what was not. They go by what is still there."""
+        groups = [group for leak in self._leaks if _is_same(leak.finding, finding) for group in leak.groups]
+        done: list[str] = []
+        problems: list[str] = []
+        for group in groups:
+            left = self._left_of(group)
+            problems += [self._problems.get(part, _DID_NOT_HELP) for part in left]
+            if group in self._done and group.lead not in left:
+                done += self._done[group] or ["it ended as another leak was undone"]
+        lines = {"undone": _summed_up(done), "not undone": "\n".join(dict.fromkeys(problems))}
+        return replace(finding, details=(*finding.details, *((label, text) for label, text in lines.items() if text)))
+
+
+def _is_same(first: Finding, second: Finding) -> bool:
+    """Its severity and details may have changed since the check."""
+    return (first.subject, first.origin, first.resources) == (second.subject, second.origin, second.resources)
+
+
+def _summed_up(texts: list[str]) -> str:
+    counts = collections.Counter(texts)
+    return "\n".join(text + (f" ({count} times)" if count > 1 else "") for text, count in counts.items())
