@@ -51,7 +51,8 @@ class ProgressLog:
             self._post(record)
 
     def _post(self, record: TestRecord) -> None:
-        fields = vars(record)  # to pickle a class takes an import, and a test may have emptied `sys.modules`
+        # Not the record itself: to pickle a class takes an import, and a test may have emptied `sys.modules`.
+        fields = tuple(vars(record).values())
         with contextlib.suppress(OSError):
             if self._file.size() is None:  # a test has closed it
                 self._mailbox.post("tests", fields)

@@ -25,7 +25,7 @@ _FAILURES_SHOWN = 10
 _MEMORY_OWNERS_SHOWN = 5
 #: CI systems send SIGKILL five to ten seconds after SIGTERM.
 _SECONDS_TO_ANSWER_SIGTERM = 3
-_SECONDS_TO_READ = 1.5
+_SECONDS_TO_READ = 2
 
 
 def how_it_ended(mailbox: Mailbox, outcome: Outcome) -> str:

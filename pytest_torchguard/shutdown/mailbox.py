@@ -191,7 +191,8 @@ class Mailbox:
 
     def tests(self) -> dict[str, TestRecord]:
         """The latest record of each test, in the order in which the tests started."""
-        return {fields["nodeid"]: TestRecord(**fields) for fields in self.read("tests")}
+        latest = {fields[0]: fields for fields in self.read("tests")}
+        return {nodeid: TestRecord(*fields) for nodeid, fields in latest.items()}
 
     def running_tests(self) -> list[str]:
         return [test.nodeid for test in self.tests().values() if test.outcome == "running"]

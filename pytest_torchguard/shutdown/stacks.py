@@ -58,19 +58,27 @@ def read_processes(pytest_pid: int, seconds: float) -> list[ProcessStacks]:
     """The stacks of pytest, which is first, and of all other processes below this one. None of them is stopped."""
     import psutil  # late: it is large, and a clean run never needs it
 
-    deadline, found = time.monotonic() + seconds, []
+    deadline, read = time.monotonic() + seconds, []
     for process in sorted(psutil.Process().children(recursive=True), key=lambda each: each.pid != pytest_pid):
         with contextlib.suppress(psutil.Error):
-            if process.status() == psutil.STATUS_ZOMBIE or _is_helper(process.cmdline()):
-                continue
-            stacks, problem = [], "there was no time to read it"
-            try:
-                stacks = read_stacks(process.pid) if time.monotonic() < deadline else []
-            except Unreadable as error:
-                problem = str(error)
-            role = "pytest" if process.pid == pytest_pid else _role(process, stacks[0] if stacks else ())
-            found.append(ProcessStacks(f"{role} (pid {process.pid})", stacks, "" if stacks else problem))
-    return found
+            if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process.cmdline()):
+                read.append((process, _read(process, deadline)))
+    # The roles come after all the stacks, because it can take a second to find a rank.
+    named = []
+    for process, found in read:
+        role = "pytest" if process.pid == pytest_pid else _role(process, found.stacks, deadline)
+        named.append(found._replace(name=f"{role or found.name} (pid {process.pid})"))
+    return named
+
+
+def _read(process: psutil.Process, deadline: float) -> ProcessStacks:
+    name = process.name()
+    if time.monotonic() > deadline:
+        return ProcessStacks(name, [], "there was no time to read it")
+    try:
+        return ProcessStacks(name, read_stacks(process.pid))
+    except Unreadable as error:
+        return ProcessStacks(name, [], str(error))
 
 
 def _is_helper(command: list[str]) -> bool:
@@ -78,14 +86,16 @@ def _is_helper(command: list[str]) -> bool:
     return is_a_watcher or cleans_up_shared_memory(command)
 
 
-def _role(process: psutil.Process, stack: Stack) -> str:
-    for file, _, function in stack:
+def _role(process: psutil.Process, stacks: list[Stack], deadline: float) -> str | None:
+    main = stacks[0] if stacks else ()
+    for file, _, function in main:
         for (ending, known_function), role in _ROLES.items():
             if function == known_function and file.endswith(ending):
                 return role
-    has_target = any(file.endswith("/multiprocessing/process.py") for file, _, _ in stack[-1:])
-    rank = (has_target and rank_argument(process.pid)) or _rank_from_launcher(process)
-    return f"rank {rank}" if rank else process.name()
+    has_target = any(file.endswith("/multiprocessing/process.py") for file, _, _ in main)
+    rank = rank_argument(process.pid) if has_target and time.monotonic() < deadline else None
+    rank = rank or _rank_from_launcher(process)
+    return f"rank {rank}" if rank else None
 
 
 def _rank_from_launcher(process: psutil.Process) -> str | None:

@@ -6,6 +6,7 @@ This runs in the watcher itself, because Linux usually lets only an ancestor tra
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import resource
 from collections.abc import Iterator
@@ -41,9 +42,10 @@ def read_stacks(pid: int) -> list[Stack]:
 def rank_argument(pid: int) -> str | None:
     """The rank that a multiprocessing child's target was called with."""
     with contextlib.suppress(Unreadable, IndexError):
-        target = _read_threads(pid, arguments=True)[0][1]  # what `Process.run` has called
-        by_torch = target.code.filename.endswith("/torch/multiprocessing/spawn.py")
-        return target.arguments.get("i" if by_torch else "rank")
+        for caller, target in itertools.pairwise(_read_threads(pid, arguments=True)[0]):
+            if caller.code.scope == "run":  # of `Process`
+                by_torch = target.code.filename.endswith("/torch/multiprocessing/spawn.py")
+                return target.arguments.get("i" if by_torch else "rank")
     return None
 
 

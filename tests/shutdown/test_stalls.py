@@ -71,8 +71,9 @@ def stacks_in(text):
 
 
 @needs_pystack
-def test_stall_shows_each_role_with_the_odd_rank_first_and_disturbs_nothing(suite):
-    stacks, status = stall(suite.write(FAMILY + STALLS.format(library="PyDLL")))
+@pytest.mark.parametrize("flags", [[], ["--torchguard", "--torchguard-children"]], ids=["unguarded", "children"])
+def test_stall_shows_each_role_with_the_odd_rank_first_and_disturbs_nothing(suite, flags):
+    stacks, status = stall(suite.write(FAMILY + STALLS.format(library="PyDLL")), *flags)
     assert status == 0
     assert "in wait_in_native_code" in stacks["pytest"]
     assert "_pytest" not in stacks["pytest"]
