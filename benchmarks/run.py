@@ -12,12 +12,14 @@ import tempfile
 import time
 import xml.etree.ElementTree as ET
 from pathlib import Path
+from unittest import mock
 
 import workloads
 from runner import BARE, CHECKERS, OURS, project, run
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from harness import SCENARIOS, expectations
+from kinds.cuda.standin.build import build_driver, torch_is_a_cuda_build
 
 SCORED = ("fd", "process", "thread", "shm", "fixtures", "dataloader", "state", "checkpoint", "teardown")
 
@@ -124,12 +126,34 @@ def scale(options):
         yield "Reading 100,000 baseline entries", f"{time.perf_counter() - start:.1f} s"
 
 
+def in_tests(folder, *args):
+    """The time of the median test."""
+    return statistics.median(end - start for start, end in itertools.pairwise(probed(folder, *args)["ends"]))
+
+
+def cuda(options):
+    """On the simulated driver. The allocator and its snapshots are host code, which runs as it does with a GPU."""
+    if not torch_is_a_cuda_build():
+        return
+
+    def measure(folder, *args):
+        return in_tests(folder, *args), float((folder / "snapshot.txt").read_text())
+
+    def in_snapshots(pair):
+        (guarded, snapshot), (bare, _) = pair[OURS], pair[BARE]
+        return (guarded - bare) / snapshot
+
+    with tempfile.TemporaryDirectory() as driver, mock.patch.dict(os.environ, build_driver(Path(driver))):
+        for title, in_fixture in [
+            ("A clean test beside 2,000 live device tensors", False),
+            ("That test with a tensor from a function fixture", True),
+        ]:
+            with project(workloads.beside_device_tensors(in_fixture=in_fixture)) as folder:
+                yield title, spread(map(in_snapshots, interleaved(folder, [OURS], options.pairs, measure)))
+
+
 def others(options):
     """Few tests, because two of the checkers would take minutes for 2,000. So it compares the median test."""
-
-    def in_tests(folder, *args):
-        return statistics.median(end - start for start, end in itertools.pairwise(probed(folder, *args)["ends"]))
-
     for title, workload in [
         ("Empty", workloads.empty),
         ("Empty, with 1,000 descriptors", workloads.with_descriptors),
@@ -170,6 +194,7 @@ TABLES = {
     "off": (off, "Work", "Whole time ÷ time outside the plugin"),
     "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin", "Its full collections alone"),
     "scale": (scale, "Work", "Cost"),
+    "cuda": (cuda, "Work", "The guard's time for each test ÷ one raw snapshot"),
     "others": (others, "Tests", *CHECKERS),
     "scores": (scores, "Checker", "Leaking tests failed", "Clean tests failed"),
 }

@@ -45,6 +45,31 @@ def imports_torch():
     return suite(1, prelude="import torch")
 
 
+def beside_device_tensors(count=200, *, in_fixture):
+    """Clean tests that allocate, beside a fixture's 2,000 tensors. That fixture also times a raw snapshot."""
+    return f"""
+import pathlib, statistics, timeit, pytest, torch
+
+@pytest.fixture(scope="module", autouse=True)
+def weights():
+    yield [torch.empty(8, device="cuda") for _ in range(2000)]
+
+@pytest.fixture(scope="module", autouse=True)
+def time_snapshot(weights):
+    yield
+    seconds = statistics.median(timeit.repeat(torch.cuda.memory_snapshot, number=1, repeat=50))
+    pathlib.Path("snapshot.txt").write_text(str(seconds))
+
+@pytest.fixture
+def batch():
+    return {'torch.empty(8, device="cuda")' if in_fixture else None}
+
+@pytest.mark.parametrize("n", range({count}))
+def test_it(n, batch):
+    torch.empty(8, device="cuda")
+"""
+
+
 def leaking(count=500):
     return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
 

@@ -1,36 +1,24 @@
-import importlib.util
-import subprocess
 from pathlib import Path
 
 import pytest
-
-SOURCE = Path(__file__).parent / "standin/standin.c"
+from kinds.cuda.standin.build import build_driver, torch_is_a_cuda_build
 
 
 def require_cuda_build():
-    spec = importlib.util.find_spec("torch")
-    if not (spec and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists()):
+    if not torch_is_a_cuda_build():
         pytest.skip("needs a CUDA build of torch")
 
 
 @pytest.fixture(scope="session")
 def simulated_driver(tmp_path_factory):
     require_cuda_build()
-    folder = tmp_path_factory.mktemp("standin")
-    library = folder / "libstandin.so"
-    shared = ["cc", "-O1", "-shared", "-fPIC", "-pthread"]
-    subprocess.run([*shared, "-Wl,-soname,libstandin.so", "-o", library, SOURCE, "-ldl"], check=True)
-    # Empty libraries under the driver's names. dlsym also searches what they depend on.
-    for name in "libcuda.so.1", "libnvidia-ml.so.1":
-        links = [f"-Wl,-soname,{name}", "-Wl,--no-as-needed", library, "-Wl,-rpath,$ORIGIN"]
-        subprocess.run([*shared, "-x", "c", "/dev/null", "-x", "none", "-o", folder / name, *links], check=True)
-    return library
+    return build_driver(tmp_path_factory.mktemp("standin"))
 
 
 @pytest.fixture
 def simulated(suite, simulated_driver):
-    suite.setenv("LD_PRELOAD", str(simulated_driver))
-    suite.setenv("LD_LIBRARY_PATH", str(simulated_driver.parent))
+    for name, value in simulated_driver.items():
+        suite.setenv(name, value)
     return suite
 
 

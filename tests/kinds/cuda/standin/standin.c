@@ -3,7 +3,7 @@
  * It lets an unmodified CUDA build of PyTorch run its host-side code (caching
  * allocator, streams, autograd threads, exit paths) on a machine with no GPU.
  * Kernels do NOT run: a value computed on the "device" is meaningless.
- * No NVIDIA header is needed. The `simulated_driver` fixture builds it, to be loaded with LD_PRELOAD.
+ * No NVIDIA header is needed. build.py builds it, to be loaded with LD_PRELOAD.
  *
  *   STANDIN_LOG=path    append "pid tid thread-name function rc" per call
  *   STANDIN_DEVICES=n   number of devices (default 2)
@@ -11,6 +11,7 @@
  *   STANDIN_EXIT_MS=n   time that the driver's exit handler takes
  *   STANDIN_HOLD=fn[@t] on non-main threads [named t...], calls to fn wait for teardown
  *   STANDIN_HOLD_MS=n   ... but for at most this long (default 3000)
+ *   STANDIN_KEEPS=1     keep descriptors open, as the driver and NCCL are known to
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -21,8 +22,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <netinet/in.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 enum { OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NOT_INIT = 3, UNLOADING = 4, BAD_DEVICE = 101,
@@ -37,12 +41,13 @@ typedef struct block { char *at; size_t size; int dev; struct block *next; } blo
 
 static atomic_int inited, unloading, forked, active[MAX_DEV], sticky;
 static atomic_long calls;
-static __thread int cur, bound, last_error;
+static __thread int cur, bound, last_error, capture_mode;
+enum { RELAXED = 2 };
 static stream *_Atomic capturing; /* one capture at a time, always "global" mode */
 static block *blocks;
 static size_t used[MAX_DEV];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int log_fd = -1, devices, ctx_ms, exit_ms, hold_ms;
+static int log_fd = -1, devices, ctx_ms, exit_ms, hold_ms, keeps;
 static char *hold, *hold_thread;
 
 static int env_int(const char *name, int fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; }
@@ -59,6 +64,7 @@ void standin_configure(void) {
   ctx_ms = env_int("STANDIN_CTX_MS", 0);
   exit_ms = env_int("STANDIN_EXIT_MS", 0);
   hold_ms = env_int("STANDIN_HOLD_MS", 3000);
+  keeps = env_int("STANDIN_KEEPS", 0);
 }
 __attribute__((constructor)) static void load(void) {
   standin_configure();
@@ -83,10 +89,24 @@ static void teardown(void) {
   usleep(exit_ms * 1000);
 }
 
+/* /dev/full stands for a device node whose name the plugin does not know. */
+static void keep_driver_descriptors(void) {
+  int ends[2];
+  if (!keeps || pipe2(ends, O_CLOEXEC)) return;
+  open("/dev/full", O_RDWR | O_CLOEXEC);
+  eventfd(0, EFD_CLOEXEC);
+}
+
+static void keep_listener(void) {
+  struct sockaddr_in local = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+  int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (!bind(fd, (void *)&local, sizeof local)) listen(fd, 1);
+}
+
 static int driver_up(void) {
   if (forked) return NOT_INIT;
   /* Registered here, not at load: its order against torch's statics decides who crashes. */
-  if (!atomic_exchange(&inited, 1)) { note("#init", 0); atexit(teardown); }
+  if (!atomic_exchange(&inited, 1)) { note("#init", 0); keep_driver_descriptors(); atexit(teardown); }
   return unloading ? UNLOADING : OK;
 }
 
@@ -95,7 +115,7 @@ static int context_up(int dev) {
   if (!active[dev]) {
     usleep(ctx_ms * 1000);
     if (unloading) return UNLOADING;
-    if (!atomic_exchange(&active[dev], 1)) note("#context", dev);
+    if (!atomic_exchange(&active[dev], 1)) note("#context", dev), keep_driver_descriptors();
   }
   cur = dev, bound = 1;
   return OK;
@@ -120,7 +140,7 @@ static int enter(const char *fn, enum need need) {
   if (rc || need < CONTEXT) return rc;
   if ((rc = context_up(cur)) || (rc = sticky)) return rc;
   stream *s = capturing;
-  if (need == SYNC && s) { s->capture = 2; return IN_CAPTURE; }
+  if (need == SYNC && s && capture_mode != RELAXED) { s->capture = 2; return IN_CAPTURE; }
   return OK;
 }
 
@@ -135,6 +155,10 @@ long standin_calls(void) { return calls; }
 int standin_inited(void) { return inited; }
 int standin_context(int dev) { return active[dev]; }
 void standin_fault(int code) { sticky = code; } /* 700 illegal address, 710 device assert */
+
+/* For torch.cuda.memory.CUDAPluggableAllocator. */
+void *standin_alloc(long size, int device, void *stream) { return calloc(1, size + 1); }
+void standin_free(void *at, long size, int device, void *stream) { free(at); }
 
 /* ---- errors ---- */
 static const struct { int code; const char *name, *text; } errors[] = {
@@ -266,10 +290,10 @@ RT(cudaEventQuery, CONTEXT, (void))
 RT(cudaEventSynchronize, SYNC, (void))
 RT(cudaEventDestroy, CONTEXT, (void))
 RT(cudaEventElapsedTime, CONTEXT, (float *ms), *ms = 0)
-RT(cudaThreadExchangeStreamCaptureMode, INIT, (void))
+RT(cudaThreadExchangeStreamCaptureMode, INIT, (int *mode), int old = capture_mode; capture_mode = *mode; *mode = old)
 RT(cudaStreamIsCapturing, CONTEXT, (stream *s, int *status), *status = capture_of(s))
 RT(cudaStreamGetCaptureInfo, CONTEXT, (stream *s, int *status, uint64_t *id), *status = capture_of(s); if (id) *id = captures)
-RT(cudaStreamBeginCapture, CONTEXT, (stream *s, int mode), if (!s || capturing) rc = IN_CAPTURE; else s->capture = 1, capturing = s, captures++)
+RT(cudaStreamBeginCapture, CONTEXT, (stream *s, int mode), if (!s || capturing) rc = IN_CAPTURE; else s->capture = 1, captures++, capturing = s)
 RT(cudaStreamEndCapture, CONTEXT, (stream *s, void **graph),
    if (!capture_of(s)) rc = BAD_STATE; else rc = s->capture == 2 ? CAPTURE_BROKEN : OK, *graph = rc ? NULL : &token, capturing = NULL)
 RT(cudaGraphGetNodes, CONTEXT, (void *g, void *nodes, size_t *n), *n = 1)
@@ -304,9 +328,37 @@ DRV(cublasSetWorkspace_v2, NOTHING, (void))
 DRV(cublasSetMathMode, NOTHING, (void))
 DRV(cublasSgemm_v2, CONTEXT, (void))
 
-/* ---- NCCL: one rank, no sockets; enough to run torch's watchdog thread ---- */
+/* ---- cuDNN: just enough for nn.RNN(4, 4, num_layers=2) to take its dropout state from torch's allocator ---- */
+typedef struct { int dims[3]; } descriptor;
+#define CREATES(fn) DRV(fn, NOTHING, (void **handle), *handle = calloc(1, sizeof(descriptor)))
+#define ACCEPTS(fn) DRV(fn, NOTHING, (void))
+#define DESCRIPTOR(what) CREATES(cudnnCreate##what##Descriptor) ACCEPTS(cudnnDestroy##what##Descriptor)
+CREATES(cudnnCreate)
+DESCRIPTOR(Dropout) DESCRIPTOR(RNN) DESCRIPTOR(RNNData) DESCRIPTOR(Tensor) DESCRIPTOR(Filter)
+ACCEPTS(cudnnSetStream) ACCEPTS(cudnnSetDropoutDescriptor) ACCEPTS(cudnnRestoreDropoutDescriptor)
+ACCEPTS(cudnnSetRNNDescriptor_v8) ACCEPTS(cudnnSetRNNDataDescriptor) ACCEPTS(cudnnSetTensorNdDescriptor)
+ACCEPTS(cudnnSetFilterNdDescriptor) ACCEPTS(cudnnRNNForward)
+DRV(cudnnDropoutGetStatesSize, NOTHING, (void *h, size_t *size), *size = 2211840)
+DRV(cudnnGetRNNTempSpaceSizes, NOTHING, (void *h, void *rnn, int mode, void *x, size_t *work, size_t *reserve),
+    *work = 512; if (reserve) *reserve = 512)
+/* In floats: two matrices of 16 for each of the two layers, and then two biases of 4 for each. */
+DRV(cudnnGetRNNWeightSpaceSize, NOTHING, (void *h, void *rnn, size_t *size), *size = 80 * sizeof(float))
+DRV(cudnnGetRNNWeightParams, NOTHING,
+    (void *h, void *rnn, int layer, size_t size, float *weights, int id,
+     descriptor *matrix, void **matrix_at, descriptor *bias, void **bias_at),
+    if (matrix) *matrix = (descriptor){{1, 4, 4}};
+    if (bias) *bias = (descriptor){{1, 4, 1}};
+    if (matrix_at) *matrix_at = weights + layer * 32 + id * 16;
+    if (bias_at) *bias_at = weights + 64 + layer * 8 + id * 4)
+DRV(cudnnGetTensorNdDescriptor, NOTHING, (descriptor *d, int asked, int *type, int *count, int *dims, int *strides),
+    *type = 0, *count = 3; for (int i = 0; i < 3; i++) dims[i] = d->dims[i], strides[i] = 1)
+
+/* ---- NCCL: one rank; enough to run torch's watchdog thread ---- */
 DRV(ncclGetUniqueId, NOTHING, (char *id), memset(id, 0, 128))
-DRV(ncclCommInitRankConfig, CONTEXT, (void **comm), *comm = malloc(1))
+/* NCCL's first communicator opens two listeners for monitoring, which it closes only at exit. */
+static int communicators;
+DRV(ncclCommInitRankConfig, CONTEXT, (void **comm), *comm = malloc(1);
+    if (keeps && !communicators++) keep_listener(), keep_listener())
 DRV(ncclCommGetAsyncError, NOTHING, (void *comm, int *error), *error = 0)
 DRV(ncclGroupStart, NOTHING, (void)) DRV(ncclGroupEnd, NOTHING, (void)) DRV(ncclAllReduce, CONTEXT, (void))
 DRV(ncclCommFinalize, NOTHING, (void)) DRV(ncclCommDestroy, NOTHING, (void)) DRV(ncclCommAbort, NOTHING, (void))
