@@ -218,6 +218,8 @@ class Run:
     complete: bool = False
     #: The xdist workers that died in mid-run.
     crashed_workers: list[str] = field(default_factory=list)
+    #: What could not be checked on this machine, each with its reason.
+    unchecked: set[str] = field(default_factory=set)
 
     def add(self, finding: Finding) -> None:
         if finding.severity != "note":

@@ -159,9 +159,9 @@ class Suite:
     def guarded(self, *args):
         return self.plain("--torchguard", "--torchguard-json=report.json", *args)
 
-    def check_scenario(self, name, *args, unseen=(), unless_skipped=frozenset(), also_failing=frozenset()):
+    def check_scenario(self, name, *args, unseen=(), unless_skipped=frozenset(), also_failing=frozenset(), edit=str):
         """Run a file from `scenarios`, and require exactly the findings that its comments announce."""
-        source = (SCENARIOS / f"{name}.py").read_text()
+        source = edit((SCENARIOS / f"{name}.py").read_text())
         result = self.write(source, f"test_{name}.py").guarded(*args)
         unseen = {*unseen, *unless_skipped.intersection(result.junit("skipped"))}
         expected = [each for each in expectations(source) if each[0] not in unseen]

@@ -79,7 +79,9 @@ def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding
     first, leads = leaks[0], [description for leak in leaks for description in leak.leads]
     kind, lead = KINDS[first.kind], leads[0]
     fix, warn_reason, holder = lead.fix or kind.advice[lead.subject], first.warn_reason or lead.warn_reason, None
-    if first.ended_by == "collection":
+    if first.group.unheld and lead.unheld_fix:
+        fix = lead.unheld_fix
+    elif first.ended_by == "collection":
         fix = f"Break the cycle, or let go of it by hand. {fix}"
         warn_reason = "only a garbage collection stops it, because it is in a reference cycle"
     elif first.ended_by == "dropping self":

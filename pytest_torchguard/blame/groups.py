@@ -28,6 +28,8 @@ class Group:
     unheld: bool | None = None
     #: The questions about it that a search or a wait gave up on, each with its limit. They go into its message.
     unchecked: dict[str, str] = field(default_factory=dict)
+    #: For device memory: the group of the tensor whose gradient or graph it is, if that tensor has leaked too.
+    kept_with: Group | None = None
 
     @property
     def lead(self) -> Tracked:

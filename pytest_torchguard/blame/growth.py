@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
+from pytest_torchguard.blame.device_memory import join_by_tensor
 from pytest_torchguard.blame.findings import to_findings
 from pytest_torchguard.blame.groups import group_parts
 from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.blame.proof import look_for_holders
 from pytest_torchguard.blame.waiting import wait_and_collect
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Finding, in_bytes
@@ -40,7 +42,8 @@ def check_growth(
             with monitor.checking(scope, options):
                 groups = group_parts(grown, context, everything=True)
                 leaks = [leak for group in groups if (leak := group.describe(context))]
-                found = monitor.mark_reported(scope, to_findings(leaks, scope, options, context))
+                look_for_holders(leaks, context)
+                found = monitor.mark_reported(scope, to_findings(join_by_tensor(leaks), scope, options, context))
                 findings += [replace(finding, details=(line, *finding.details)) for finding in found]
     return findings
 

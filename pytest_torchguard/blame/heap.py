@@ -1,7 +1,9 @@
 """A bounded, breadth-first walk over references, which runs none of the user's code."""
 
 import collections
+import functools
 import gc
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
@@ -9,7 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pytest_torchguard.tracking.handles import Reader, Readers, attributes, class_attributes, is_handle
-from pytest_torchguard.tracking.tensors import GRAPH
+from pytest_torchguard.tracking.tensors import GRAPH, HiddenReferences, hidden_references, is_part_of_compiler
 
 Expander = Callable[[Any], Iterable[object]]
 
@@ -56,8 +58,19 @@ def _in_array(array: object) -> Iterable[object]:
     return [*gc.get_referents(array), sys.modules["numpy"].ndarray.base.__get__(array)]
 
 
+def _with_hidden(
+    read: HiddenReferences, noted: dict[int, tuple[str, object]], met: Collection[int], item: object
+) -> Iterator[object]:
+    # A generator, so that nothing is read unless the walk gets this far.
+    for name, value in read(item):
+        if value is not None and id(value) not in met:
+            noted[id(value)] = name, value
+            yield value
+    yield from gc.get_referents(item)
+
+
 class Walk:
-    """It never enters a module, a module's globals, or pytest's own objects."""
+    """It never enters a module, a module's globals, pytest's own objects, or those of torch's compiler."""
 
     def __init__(self, wanted: Collection[Hashable], limit: int, *, class_data: bool) -> None:
         """`limit` counts objects and not seconds, so that a busy machine changes no verdict."""
@@ -72,6 +85,9 @@ class Walk:
         #: For each object met, the one through which it was first reached, and the others that refer to it.
         self.parents: dict[int, object] = {}
         self.other_parents: dict[int, list[object]] = collections.defaultdict(list)
+        self._wants_memory = any(is_handle(handle, "address", "storage") for handle in wanted)
+        #: What it reached by a tensor's hidden reference, with that one's name. Kept alive, so no id is used twice.
+        self._hidden: dict[int, tuple[str, object]] = {}
 
     def expander(self, cls: type) -> Expander:
         """How to list what an object of this type refers to."""
@@ -86,6 +102,10 @@ class Walk:
             return _nothing
         if type(module) is str and module.partition(".")[0] in _OPAQUE_PACKAGES:
             return _nothing
+        if type(module) is str and is_part_of_compiler(cls, module):
+            return _nothing
+        if self._wants_memory and (hidden := hidden_references(cls)):
+            return functools.partial(_with_hidden, hidden, self._hidden, self.parents)
         if type.__subclasscheck__(logging.Logger, cls):
             return _in_logger
         array = attributes(sys.modules.get("numpy")).get("ndarray")
@@ -126,11 +146,21 @@ class Walk:
                 queue.append((item, expand(item)))
 
     def chain_to(self, item: object) -> list[object]:
-        """The objects through which the walk reached this one, from a root to the object itself."""
+        """The objects through which the walk reached this one, from a root to the object itself.
+
+        It ends early where it enters an autograd graph, or anything else that the user has no name for.
+        """
         chain = [item]
         while (parent := self.parents[id(chain[-1])]) is not None:
+            if id(chain[-1]) in self._hidden and not self._hidden[id(chain[-1])][0]:
+                chain.clear()
             chain.append(parent)
         return chain[::-1]
+
+    def outermost_tensor(self, tensor: object) -> object:
+        """The tensor on which this one hangs, as a gradient or in a graph, or else this one."""
+        chain = self.chain_to(tensor)
+        return list(itertools.takewhile(lambda link: id(link) not in self._hidden, chain))[-1]
 
     def reached(self, roots: Iterable[object]) -> set[Hashable]:
         """Which of the wanted handles the roots hold."""

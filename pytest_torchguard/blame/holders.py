@@ -19,7 +19,7 @@ _MOST_STEPS, _MORE_STEPS = 1_000_000, 20_000
 #: How many chains are put into words at most. Most turn out to pass through the same container.
 _MOST_CHAINS = 20
 # Handles that are reason enough to spare a test, but too vague to print as a fact.
-_VAGUE = ("number", "name", "device", "autograd graph")
+_VAGUE = ("number", "name", "autograd graph")
 _SEQUENCES = (list, set, collections.deque)
 
 
@@ -95,7 +95,7 @@ def _roots_by_likelihood(group: Group, sources: SourceFiles) -> Iterator[list[Ro
     yield roots.user_globals(sources)
     if lead.rank is not Rank.THREAD:
         yield roots.thread_locals(sources)
-    yield roots.logging_globals(sources) + roots.globals_of_libraries_in(lead.creation.stack, sources)
+    yield roots.globals_of(["logging"], sources) + roots.globals_of_libraries_in(lead.creation.stack, sources)
     # A bare thread or process needs nothing to keep it alive, so the long search would mostly be in vain.
     if lead.rank not in (Rank.THREAD, Rank.PROCESS) or (group.composite and group.composite.running()):
         yield roots.library_globals(sources)

@@ -17,8 +17,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pytest_torchguard.blame.cleanup import CleanUp
+from pytest_torchguard.blame.device_memory import join_by_tensor
 from pytest_torchguard.blame.findings import Reported, split_off_accepted, to_findings
-from pytest_torchguard.blame.groups import Group, group_parts
+from pytest_torchguard.blame.groups import Group, Leak, group_parts
 from pytest_torchguard.blame.native_objects import native_objects, remember_as_old
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by, split_by_fixture
@@ -120,10 +121,18 @@ class Monitor:
         accepted, groups = split_off_accepted(groups, scope, options, self.context)
         leaks = wait_and_collect(groups, scope, options, self.context)
         mark_unproven(leaks, self.context)
+        leaks = self._settle_device_memory(leaks, scope)  # a tensor and its graph are one leak
         self.poll()  # a finalizer may have raised during the collection
         events = [item for item in scope.tracked if item not in known and not item.holdable]
         leaks += [leak for group in group_parts(events, self.context) if (leak := group.describe(self.context))]
         return to_findings(accepted + leaks, scope, options, self.context)
+
+    def _settle_device_memory(self, leaks: list[Leak], scope: OwnerScope) -> list[Leak]:
+        expected = {leak for leak in leaks if leak.group.unheld and leak.leads[0].expected_if_unheld}
+        for leak in leaks:
+            if leak in expected or leak.group.kept_with:
+                self._spare(leak.group.lead, scope.owner)
+        return join_by_tensor([leak for leak in leaks if leak not in expected])
 
     def check_early(self, scope: OwnerScope, options: CheckOptions) -> None:
         """Call this before someone else's clean-up, if the runner can't let go of the owner's objects yet.

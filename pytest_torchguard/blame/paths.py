@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pytest_torchguard.blame.heap import is_a
 from pytest_torchguard.tracking.handles import attributes, class_attributes
+from pytest_torchguard.tracking.tensors import hidden_references
 
 LRU_CACHE = type(functools.cache(len))
 _SAFE_GETTERS = ("__traceback__", "__cause__", "__context__", "args", "tb_next", "__self__", "base", "obj")
@@ -91,6 +92,8 @@ def _steps(item: Any) -> Iterator[tuple[str, object]]:
             with contextlib.suppress(ValueError):
                 yield f".<closure>.{name}", cell.cell_contents
         yield ".__defaults__", item.__defaults__
+    if hidden := hidden_references(type(item)):
+        yield from ((f".{name}", value) for name, value in hidden(item) if name)
     if type(item) is FrameType:
         yield from ((f".f_locals[{name!r}]", value) for name, value in list(item.f_locals.items()))
     if type(item) is GeneratorType:

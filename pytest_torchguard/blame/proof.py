@@ -1,5 +1,6 @@
 """No failure without proof: what may be no leak at all is only a note, or a warning."""
 
+from pytest_torchguard.blame.device_memory import find_tensors
 from pytest_torchguard.blame.groups import Group, Leak
 from pytest_torchguard.blame.holders import held_by_python, kept_for_reuse
 from pytest_torchguard.blame.native_objects import new_in_user_globals
@@ -9,6 +10,9 @@ from pytest_torchguard.tracking.context import TrackerContext
 def look_for_holders(leaks: list[Leak], context: TrackerContext) -> None:
     """Set `unheld` on each group that needs a Python holder to count as a leak."""
     groups = [leak.group for leak in leaks if leak.group.unheld is None and leak.needs_holder]
+    if on_device := [group for group in groups if group.kind == "cuda"]:
+        find_tensors(on_device, context.sources)
+    groups = [group for group in groups if group.unheld is None]
     held = held_by_python(groups, context.sources) if groups else set()
     for group in groups:
         group.unheld = group not in held

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -51,8 +51,8 @@ def globals_of_libraries_in(stack: Iterable[RawFrame], sources: SourceFiles) -> 
     )
 
 
-def logging_globals(sources: SourceFiles) -> list[Root]:
-    return _globals(sources, lambda name, code_origin: name == "logging")
+def globals_of(modules: Collection[str], sources: SourceFiles) -> list[Root]:
+    return _globals(sources, lambda name, code_origin: name in modules)
 
 
 def library_globals(sources: SourceFiles) -> list[Root]:
@@ -75,6 +75,12 @@ def thread_locals(sources: SourceFiles) -> list[Root]:
                 place = f"thread {thread.name!r}, in {code.co_name}(): "
                 roots += [Root(place, variable, value, None) for variable, value in locals_of(frame).items()]
     return roots
+
+
+def own_locals(sources: SourceFiles) -> list[object]:
+    """The local variables of the user's functions that have called us, as a test does through `leak_guard`."""
+    callers = [f for f in frames_from(sys._getframe(1)) if sources.code_origin(f.f_code.co_filename) is CodeOrigin.USER]
+    return [value for frame in callers for value in locals_of(frame).values()]
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:

@@ -33,7 +33,7 @@ from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.native import NativeCall
 from pytest_torchguard.tracking.release import NotReleased, objects_that_store, objects_with, within_time_limit
-from pytest_torchguard.tracking.singletons import is_singleton
+from pytest_torchguard.tracking.singletons import GPU_DEVICES, is_singleton, matches_any
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
 
 __tracebackhide__ = True
@@ -319,11 +319,17 @@ class Descriptors(Tracker):
                 yield OpenDescriptor(self, fd, creation, wrapper=wrapper)
             elif fd in native:
                 self.known[fd] = identity
+                if self._is_singleton(fd):  # as when NCCL is the first to use the GPU
+                    continue
                 creation, call = native[fd]
                 descriptor = OpenDescriptor(self, fd, creation, call=call)
                 if call.is_database:
                     self._databases[descriptor.store] = [*self._connections_to(descriptor.store), descriptor]
                 yield descriptor
+
+    def _is_singleton(self, fd: int) -> bool:
+        target = self.context.system.target(fd)
+        return is_singleton(socket_address(fd) if target.startswith("socket:") else target)
 
     def _connections_to(self, database: str) -> list[OpenDescriptor]:
         return [descriptor for descriptor in self._databases.get(database, ()) if descriptor.alive()]
@@ -342,13 +348,12 @@ class Descriptors(Tracker):
             return
         targets = {fd: context.system.target(fd) for fd in new}
         # A singleton, such as the CUDA driver, opens pipes and sockets as it starts.
-        driver_started = any(target.startswith("/dev/nvidia") for target in targets.values())
+        driver_started = any(matches_any(target, GPU_DEVICES) for target in targets.values())
         singleton_started = context.native.take_singleton_start() or driver_started
         for fd, target in targets.items():
             is_file = _is_named_file(target)
-            name = socket_address(fd) if target.startswith("socket:") else target
             is_shared_tensor = target.startswith("/dev/shm/torch_")  # the shm tracker reports those
-            if is_singleton(name) or is_shared_tensor or (singleton_started and not is_file):
+            if self._is_singleton(fd) or is_shared_tensor or (singleton_started and not is_file):
                 continue
             if connections := self._connections_to(_DATABASE_SUFFIX.sub("", target)):
                 # SQLite opens these on the first query. They go with the connection, whoever made the query.

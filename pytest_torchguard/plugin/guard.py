@@ -247,4 +247,5 @@ class Guard:
                 self.monitor.close(scope)
 
     def session_payload(self) -> SessionPayload:
-        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked)
+        unchecked = self.monitor.context.unchecked
+        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked=unchecked)

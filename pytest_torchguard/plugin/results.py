@@ -48,6 +48,7 @@ class SessionPayload:
     fixtures_checked: set[str] = field(default_factory=set)
     suite: Suite | None = None
     outdated: set[Entry] = field(default_factory=set)
+    unchecked: set[str] = field(default_factory=set)
 
 
 def encode(payload: Payload | SessionPayload) -> str:
@@ -123,6 +124,7 @@ class Results:
     def _add_session(self, payload: SessionPayload) -> None:
         self._faults.update(payload.faults)
         self._add_findings(payload.findings)
+        self._run.unchecked |= payload.unchecked
         if self._coverage:
             self._coverage.fixtures_checked |= payload.fixtures_checked
             self._coverage.outdated |= payload.outdated

@@ -42,6 +42,8 @@ class Entry(NamedTuple):
 
     def has_place_of(self, finding: Finding) -> bool:
         """Whether the finding was made where this entry says."""
+        if finding.origin is None and finding.subject == "device_memory" and self.owner != ANYONE:
+            return True  # some allocators record no stacks, and the entry may come from one that does
         if finding.origin is None or finding.kind == "exit":
             return self.file == NO_FILE and finding.subject in (self.function, "")  # see `Monitor.spared`
         inner, (origin, *outer) = _split_at_origin(finding)

@@ -43,7 +43,7 @@ def totals(run: Run, settings: Settings) -> str:
 def _without_findings(run: Run, settings: Settings) -> str:
     if not run.guarded or settings.off >= KINDS.keys():
         return "nothing checked"
-    return "no leaks" if run.complete and not run.faults else "nothing found"
+    return "no leaks" if run.complete and not (run.faults or run.unchecked) else "nothing found"
 
 
 def _not_checked(run: Run, settings: Settings) -> Iterator[str]:
@@ -51,6 +51,7 @@ def _not_checked(run: Run, settings: Settings) -> Iterator[str]:
         yield f"torchguard_allow switches off {'*' if off >= KINDS.keys() else ', '.join(sorted(off))}"
     if run.faults:
         yield f"a fault switched off {', '.join(run.faults)}"
+    yield from sorted(run.unchecked)
     for worker in run.crashed_workers:
         yield f"{worker} crashed, so its last test and its fixtures were not checked"
     if not (run.complete or run.crashed_workers):

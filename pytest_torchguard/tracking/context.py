@@ -52,6 +52,8 @@ class TrackerContext:
         self.checking = False
         self.error_hooks = ErrorHooks(self.patches, lambda: self.checking)
         self.native = NativeDescriptors(self.patches)
+        #: What a tracker can't check in this process, through no fault. Each is a clause for the summary.
+        self.unchecked: set[str] = set()
         #: Run when the monitor is closed.
         self.cleanups = contextlib.ExitStack()
         self.cleanups.callback(self.system.close)

@@ -15,6 +15,8 @@ class Singleton(NamedTuple):
     outlives_its_parent: bool = False
 
 
+#: NVIDIA's under Linux, any under WSL2, and AMD's two under ROCm.
+GPU_DEVICES = ("/dev/nvidia*", "/dev/dxg", "/dev/kfd", "/dev/dri/*")
 SINGLETONS = (
     Singleton(
         "multiprocessing's resource tracker unlinks what the process leaves",
@@ -39,7 +41,9 @@ SINGLETONS = (
     ),
     Singleton("torch keeps one SIGCHLD handler for all loaders", made_by=("torch.*.signal_handling:_set_SIGCHLD*",)),
     Singleton("torch keeps addr2line running to name C++ frames", seen_as=("*addr2line -C -f -e *",)),
-    Singleton("the CUDA driver keeps its devices open", seen_as=("/dev/nvidia*",)),
+    Singleton("a GPU's driver keeps its devices open", seen_as=GPU_DEVICES),
+    Singleton("the CUDA driver lets other processes share its memory", seen_as=("\0cuda-uvmfd-*", "/dev/shm/cuda.*")),
+    Singleton("NCCL listens for its monitoring tool", seen_as=("127.0.0.1:28028", "::1:28028")),
     Singleton("native libraries keep a source of randomness open", seen_as=("/dev/urandom", "/dev/random")),
     Singleton("Windows starts a host process for each console", seen_as=("*conhost.exe*",)),
     Singleton("tqdm keeps one monitor thread and one lock", made_by=("tqdm._monitor:*", "tqdm.std:create_mp_lock")),

@@ -1,49 +1,161 @@
-"""Reading which memory a tensor or a storage holds, without running any of the user's code. See `handles.py`."""
+"""Reading which memory a tensor holds, without running any of the user's code. See `handles.py`.
+
+A tensor holds its own storage. It also holds things that the garbage collector is not told of: its gradient, its
+autograd graph, and the dense tensors that a sparse one consists of. These are its hidden references.
+"""
 
 import contextlib
+import functools
+import gc
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import GetSetDescriptorType
 from typing import Any
 
-#: Stands for whatever an autograd graph has saved. No walk can see into one, so it matches any new device memory.
+#: Stands for whatever an autograd graph has saved, where torch is too old to show that. It matches any new memory.
 GRAPH = ("autograd graph",)
+
+#: Gives each hidden reference of an object, with the attribute that a user would follow to it, or else "".
+HiddenReferences = Callable[[Any], list[tuple[str, object]]]
+
+_COMPILER = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.")
+_ROWS, _COLUMNS = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": _ROWS,
+    "torch.sparse_bsr": _ROWS,
+    "torch.sparse_csc": _COLUMNS,
+    "torch.sparse_bsc": _COLUMNS,
+}
+
+
+def _native() -> Any:
+    return getattr(sys.modules.get("torch"), "_C", None)
 
 
 def tensor_readers() -> list[tuple[type, Callable[[Any], Iterator[Hashable]]]]:
     """Each of torch's types that holds memory, with its reader. None before torch is imported."""
-    native = getattr(sys.modules.get("torch"), "_C", None)
+    native = _native()
     return [] if native is None else [(native._TensorBase, _tensor), (native.StorageBase, _storage)]
 
 
 def _storage(storage: Any) -> Iterator[Hashable]:
-    base = sys.modules["torch"]._C.StorageBase
+    base = _native().StorageBase
     yield "storage", base._cdata.__get__(storage)
-    with contextlib.suppress(RuntimeError):
-        yield "address", base.data_ptr(storage)
-    if (device := base.device.__get__(storage)).type == "cuda":
-        yield "device", device.index
+    if base.device.__get__(storage).type != "meta":  # a fake tensor's storage warns when it is asked for its address
+        with contextlib.suppress(RuntimeError):
+            yield "address", base.data_ptr(storage)
 
 
 def _tensor(tensor: Any) -> Iterator[Hashable]:
-    native = sys.modules["torch"]._C
+    native = _native()
     base = native._TensorBase
     found: list[Hashable] = []
-    # Sparse, meta and fake tensors have no storage to ask.
-    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError, NotImplementedError):
-        leaf = base.is_leaf.__get__(tensor)
-        if not leaf:
+    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
+        found += _storage(base.untyped_storage(tensor))
+        if not (_shows_saved_tensors() or base.is_leaf.__get__(tensor)):
             found.append(GRAPH)
-        for part in tensor, base.grad.__get__(tensor) if leaf else None:
-            if part is not None and not base.is_meta.__get__(part):
-                found += _storage(base.untyped_storage(part))
     yield from found
 
 
-def addresses_of_tensors(heap: list[object]) -> set[int]:
-    """Where the data of each tensor and storage among these objects begins."""
-    found: set[int] = set()
-    for base, read in tensor_readers():
-        for item in heap:
-            if type.__subclasscheck__(base, type(item)):
-                found.update(h[1] for h in read(item) if isinstance(h, tuple) and h[0] == "address")
+def all_tensors() -> list[Any]:
+    """Every tensor and storage that has a Python object, whoever holds it."""
+    heap, bases = gc.get_objects(), [base for base, _ in tensor_readers()]
+    types = {id(cls): cls for cls in map(type, heap)}
+    wanted = {key for key, cls in types.items() if any(type.__subclasscheck__(base, cls) for base in bases)}
+    return [item for item in heap if id(type(item)) in wanted]
+
+
+def storages_on_device(index: int) -> dict[int, int]:
+    """The size of each storage that a Python tensor or its gradient has on this CUDA device, by its address."""
+    native = _native()
+    tensors = [item for item in all_tensors() if type.__subclasscheck__(native._TensorBase, type(item))]
+    for wanted in "grad", "":  # the gradients, and then the parts of whatever is sparse
+        hidden = [value for tensor in tensors for name, value in _in_tensor(tensor) if name == wanted]
+        tensors += [value for value in hidden if value is not None]
+    sizes = {}
+    for tensor in tensors:
+        with native.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+            storage = native._TensorBase.untyped_storage(tensor)
+            if (storage.device.type, storage.device.index) == ("cuda", index):
+                sizes[storage.data_ptr()] = storage.nbytes()
+    return sizes
+
+
+def is_part_of_compiler(cls: type, module: str) -> bool:
+    """Whether objects of this class, from this module, lead to torch's compile caches. A compiled model does not."""
+    return module.startswith(_COMPILER) and not type.__subclasscheck__(sys.modules["torch"].nn.Module, cls)
+
+
+def hidden_references(cls: type) -> HiddenReferences | None:
+    """How to read them from an object of this type. None if it has none."""
+    if (native := _native()) is None:
+        return None
+    if type.__subclasscheck__(native._TensorBase, cls):
+        return _in_tensor
+    if cls is native.ScriptModule:
+        return _in_script_module
+    if cls is native._autograd.SavedTensor and _shows_saved_tensors():
+        return _in_saved_tensor
+    # Autograd's own nodes have no common base class. Those of a custom Function do.
+    node_class = native._FunctionBase if type.__subclasscheck__(native._FunctionBase, cls) else cls
+    getters = vars(node_class) if type(node_class) is type else {}
+    if type(getters.get("next_functions")) is GetSetDescriptorType:
+        return functools.partial(_in_graph_node, getters)
+    return None
+
+
+def _in_tensor(tensor: Any) -> list[tuple[str, object]]:
+    native = _native()
+    base = native._TensorBase
+    found: list[tuple[str, object]] = []
+    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+        if not native._has_storage(tensor):
+            found += [("", part) for part in _sparse_parts(tensor)]
+        found.append(("_base", base._base.__get__(tensor)))
+        if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor):  # any other warns about `grad`
+            found.append(("grad", base.grad.__get__(tensor)))
+        found.append(("grad_fn", base.grad_fn.__get__(tensor)))
     return found
+
+
+def _sparse_parts(tensor: Any) -> list[object]:
+    native = _native()
+    base = native._TensorBase
+    # These are operators, which a dispatch mode would see. On torch 2.0 the guard is no context manager.
+    guard = native._DisableTorchDispatch()
+    try:
+        names = _SPARSE_PARTS.get(str(base.layout.__get__(tensor)), ())
+        return [getattr(base, name)(base.detach(tensor)) for name in names]
+    finally:
+        del guard
+
+
+def _in_script_module(module: Any) -> list[tuple[str, object]]:
+    native = _native()
+    tables = native.ParameterDict, native.BufferDict, native.ModuleDict
+    return [("", value) for table in tables for _, value in table(module).items()]
+
+
+def _in_graph_node(getters: Mapping[str, Any], node: object) -> list[tuple[str, object]]:
+    found: list[object] = []
+    for name, getter in getters.items():
+        with contextlib.suppress(RuntimeError):  # backward() has freed it
+            if name == "next_functions":
+                found += [following for following, _ in getter.__get__(node)]
+            elif name == "variable":
+                found.append(getter.__get__(node))
+            # Reading `_saved_*` would call the user's unpack hook, which under checkpointing runs the model again.
+            elif name.startswith("_raw_saved_"):
+                found.append(getter.__get__(node))
+    return [("", each) for each in found]
+
+
+def _in_saved_tensor(saved: Any) -> list[tuple[str, object]]:
+    with contextlib.suppress(RuntimeError):  # its hooks are native
+        return [("", saved.data), ("", saved.unpack_hook)]
+    return []
+
+
+def _shows_saved_tensors() -> bool:
+    return hasattr(_native()._autograd.SavedTensor, "data")

@@ -147,6 +147,10 @@ class Description(NamedTuple):
     note_reason: str = ""
     #: If set, it is only a note, for this reason, unless a Python object is found to hold it.
     unheld_reason: str = ""
+    #: If set, the fix for when no such object is found.
+    unheld_fix: str = ""
+    #: If set, there is not even that note, because torch is known to keep such a thing for reuse.
+    expected_if_unheld: bool = False
     #: A glob that matches `name` in every run, for the rule that a message offers.
     name_glob: str = ""
     #: Further labelled lines of the message.

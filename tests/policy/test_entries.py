@@ -60,3 +60,11 @@ def test_format_1_entry_for_anyone_needs_no_cache(file):
 def test_comprehension_is_named_as_its_function():
     inner = CALLER._replace(function="<listcomp>")
     assert owner_entry(Finding("fd", "fail", TEST, "", "file", inner, (inner, CALLER))).function == "test_a"
+
+
+def test_entry_for_device_memory_matches_where_the_allocator_records_no_stacks():
+    without_stack = Finding("cuda", "fail", TEST, "", "device_memory")
+    baseline = baseline_of(owner_entry(replace(without_stack, origin=CALLER, stack=(CALLER,))))
+    assert baseline.accepts(without_stack)
+    assert not baseline.accepts(replace(without_stack, owner=Owner("test", "tests/test_a.py::test_b")))
+    assert not baseline.accepts(replace(without_stack, subject="stream"))

@@ -3,36 +3,173 @@ from importlib import metadata
 
 import pytest
 
-NEED_TWO_DEVICES = {"test_second_device_memory", "test_device_left"}
+MAY_SKIP = {"test_second_device_memory", "test_device_left", "test_address_is_given_out_again"}
 
 
 def torch_is_2_0():
     return metadata.version("torch").startswith("2.0.")
 
 
+def finding_of(result, test):
+    [finding] = [each for each in result.findings + result.notes if each["owner"]["name"].endswith(test)]
+    return finding
+
+
+def without_origins_of_memory(source):
+    """On torch 2.0 the allocator records no stacks."""
+    announced = r"^(?!.*(?:pin_memory|set_device|without origin)).*# expect .*"
+    return re.sub(announced, r"\g<0> without origin", source, flags=re.MULTILINE)
+
+
 def test_scenario(on_cuda, mode):
-    result = on_cuda.check_scenario("cuda", *mode, unless_skipped=NEED_TWO_DEVICES)
-    assert "1 device memory block is still allocated on cuda:0 (32 MiB)" in result.output
-    assert "test_cuda.KEPT['big']" in result.output
+    edit = without_origins_of_memory if torch_is_2_0() else str
+    result = on_cuda.check_scenario("cuda", *mode, unless_skipped=MAY_SKIP, edit=edit)
+    big, loss = finding_of(result, "test_big_tensor"), finding_of(result, "test_loss_with_its_graph")
+    assert big["summary"] == "1 device memory block is still allocated on cuda:0 (32 MiB)"
+    assert big["holder"] == "test_cuda.KEPT['big']"
+    assert loss["summary"] == "3 device memory blocks are still allocated on cuda:0 (8 MiB)"
+    assert loss["holder"] == "test_cuda.KEPT['loss']"
+    assert "assert_steady" in finding_of(result, "test_native_code_keeps_it")["fix"]
 
 
 def test_open_capture(on_cuda):
     on_cuda.write("""
-        import torch
+        import pytest, torch
         GRAPHS = []
 
-        def capture(end):
+        def begin():
             torch.cuda.init()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(torch.cuda.Stream()):
-                graph.capture_begin()
-                graph.capture_end() if end else GRAPHS.append(graph)
+            GRAPHS.append(torch.cuda.CUDAGraph())
+            GRAPHS[-1].capture_begin()
 
-        def test_ended(): capture(end=True)
-        def test_left_open(): capture(end=False)
+        def test_ended():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                begin()
+                GRAPHS.pop().capture_end()
+
+        def test_ended_on_the_wrong_stream():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                begin()
+            with pytest.raises(RuntimeError, match="same stream"):
+                GRAPHS[-1].capture_end()
+
         def test_after(): pass
     """)
-    assert on_cuda.guarded().verdicts == [("test_left_open", "fail", "cuda")]
+    assert on_cuda.guarded().verdicts == [("test_ended_on_the_wrong_stream", "fail", "cuda")]
+
+
+def test_what_torch_keeps_fails_nothing(on_cuda):
+    if torch_is_2_0():
+        pytest.skip("torch 2.0 can't compile on this Python")
+    on_cuda.write("""
+        import torch
+        KEPT = []
+
+        def multiply():
+            weight = torch.empty(8, 8, device="cuda", requires_grad=True)
+            product = weight @ weight
+            product.sum().backward(retain_graph=True)
+            return product
+
+        def test_workspace_of_any_size(monkeypatch):
+            monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+            multiply()
+
+        def test_leak_beside_a_new_workspace():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                KEPT.append(multiply())
+
+        def test_dropout_state():
+            torch.nn.RNN(4, 4, num_layers=2, dropout=0.1).cuda()(torch.empty(3, 2, 4, device="cuda"))
+
+        @torch.compile(backend="aot_eager")
+        def shift(x):
+            return x + torch.tensor([1.0, 2.0], device="cuda")
+
+        def test_compiled_constant():
+            shift(torch.empty(2, device="cuda"))
+
+        def test_compiled_model_that_is_kept():
+            KEPT.append(torch.compile(torch.nn.PReLU().cuda(), backend="eager"))
+
+        def test_random_state_of_a_graph():
+            noisy = torch.compile(lambda x: torch.rand_like(x) + x, backend="cudagraphs")
+            for _ in range(3):
+                noisy(torch.empty(8, 8, device="cuda"))
+    """)
+    result = on_cuda.guarded("--torchguard-strict")
+    assert result.junit("failure") == ["test_compiled_model_that_is_kept", "test_leak_beside_a_new_workspace"]
+    assert result.findings[0]["summary"] == "3 device memory blocks are still allocated on cuda:0 (768 bytes)"
+    noted = {owner for owner, severity, _ in result.verdicts if severity == "note"}
+    assert noted == {"test_workspace_of_any_size", "test_leak_beside_a_new_workspace"}
+
+
+def test_what_the_driver_and_other_libraries_keep_fails_nothing(on_cuda):
+    on_cuda.setenv("STANDIN_KEEPS", "1")
+    on_cuda.write("""
+        import ctypes, pytest, torch, torch.distributed as dist
+
+        def make_context(device):
+            driver = ctypes.CDLL("libcuda.so.1")
+            assert driver.cuInit(0) == 0
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
+
+        def test_other_library(): make_context(0)
+
+        @pytest.mark.torchguard(cpu_only=True)
+        def test_after_it(): pass
+
+        @pytest.fixture(scope="module")
+        def second_context(): make_context(1)
+
+        @pytest.mark.torchguard(cpu_only=True)
+        def test_with_a_fixtures_context(second_context): pass
+
+        @pytest.mark.skipif(torch.__version__.startswith("2.0."), reason="its NCCL is linked statically")
+        def test_nccl(tmp_path):
+            dist.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+            dist.all_reduce(torch.ones(2, device="cuda"))
+            dist.destroy_process_group()
+    """)
+    result = on_cuda.guarded("--torchguard-strict")
+    assert (result.status, result.findings) == (0, [])
+
+
+@pytest.mark.cuda
+def test_allocator_without_statistics_switches_nothing_off(simulated):
+    simulated.write("""
+        import os, torch
+        from torch.cuda.memory import CUDAPluggableAllocator, change_current_allocator
+        change_current_allocator(CUDAPluggableAllocator(os.environ["LD_PRELOAD"], "standin_alloc", "standin_free"))
+
+        def test_allocates(): torch.empty(4, device="cuda")
+        def test_leaves_stream(): torch.cuda.set_stream(torch.cuda.Stream())
+    """)
+    result = simulated.guarded()
+    assert (result.verdicts, result.report["switched_off"]) == ([("test_leaves_stream", "fail", "cuda")], {})
+    assert "device memory was not checked, because its allocator has no statistics" in result.output
+
+
+@pytest.mark.cuda
+def test_build_that_calls_itself_rocm(simulated):
+    """No ROCm code runs here. It shows that the checks need neither `torch.version.cuda` nor the driver's library."""
+    simulated.write("import torch; torch.version.cuda, torch.version.hip = None, '6.4'", "conftest.py")
+    simulated.write("""
+        import pytest, torch
+        KEPT = []
+
+        @pytest.mark.torchguard(cpu_only=True)
+        def test_cpu_only(): assert not torch.cuda.is_initialized()
+
+        @pytest.mark.torchguard(cpu_only=True)
+        def test_pins(): torch.ones(4).pin_memory()
+
+        def test_clean(): torch.empty(4, device="cuda")
+        def test_leaks(): KEPT.append(torch.empty(4, device="cuda"))
+        def test_leaves_stream(): torch.cuda.set_stream(torch.cuda.Stream())
+    """)
+    failed = ["test_leaks", "test_leaves_stream", "test_pins"]
+    assert simulated.guarded().verdicts == [(test, "fail", "cuda") for test in failed]
 
 
 def test_fix_and_acceptance_turn_the_run_green(on_cuda):
@@ -81,10 +218,12 @@ def test_allocator_without_snapshots_falls_back_to_totals(on_cuda):
         KEPT = []
         def test_clean(): torch.empty(1024, device="cuda")
         def test_leaks(): KEPT.append(torch.empty(1024, device="cuda"))
+        def test_replaces(): KEPT[0] = torch.empty(1024, device="cuda")
+        def test_native(): torch.cuda.caching_allocator_alloc(4096)
         def test_after(): torch.empty(1024, device="cuda")
     """)
     result = on_cuda.guarded()
-    assert (result.verdicts, result.junit("failure")) == ([("test_leaks", "fail", "cuda")], ["test_leaks"])
+    assert result.verdicts == [("test_leaks", "fail", "cuda"), ("test_native", "note", "cuda")]
     assert "only totals were compared" in result.output
 
 
@@ -190,3 +329,14 @@ def test_isolate_unmasks_it(on_torch_2_0):
     suite = on_torch_2_0.write(BACKWARD.format(masking="def test_masks(): torch.cuda.is_available()"))
     assert suite.guarded().status == 0
     assert suite.guarded("--torchguard-isolate").verdicts == [("test_backward", "fail", "exit")]
+
+
+@pytest.mark.cuda
+def test_history_that_can_deadlock_stays_off(on_torch_2_0):
+    on_torch_2_0.write("""
+        import torch
+        def test_it():
+            tensor = torch.empty(1, device="cuda")
+            assert "history" not in torch.cuda.memory_snapshot()[0]["blocks"][0]
+    """)
+    assert on_torch_2_0.guarded().status == 0
