@@ -174,3 +174,18 @@ class Walk:
 
 def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = MOST_STEPS) -> set[Hashable]:
     return Walk(wanted, limit, class_data=False).reached(roots)
+
+
+class WalkFromModules(Walk):
+    """It enters only these modules' classes. Any other class would lead on into the whole of its library."""
+
+    def __init__(self, wanted: Collection[Hashable], limit: int, modules: Collection[str]) -> None:
+        super().__init__(wanted, limit, class_data=True)
+        self._modules = modules
+
+    def expander(self, cls: type) -> Expander:
+        def in_own_class(item: type) -> Iterable[object]:
+            module = class_attributes(item).get("__module__")
+            return _in_class(item) if type(module) is str and module in self._modules else ()
+
+        return in_own_class if type.__subclasscheck__(type, cls) else super().expander(cls)

@@ -14,7 +14,7 @@ from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.handles import is_handle
 from pytest_torchguard.tracking.tracked import Rank
 
-#: How many objects a search visits at most, and how many more once it has found a first holder.
+#: How many objects a search visits at most in each place, and how many more once it has found a first holder.
 _MOST_STEPS, _MORE_STEPS = 1_000_000, 20_000
 #: How many chains are put into words at most. Most turn out to pass through the same container.
 _MOST_CHAINS = 20
@@ -43,9 +43,8 @@ def holders_of(
     group: Group, wanted: Collection[Hashable], places: Iterable[list[Root]], more_steps: int = _MORE_STEPS
 ) -> list[Holder]:
     """The holders from the first of the places that has any. If the search gives up, that is noted on the group."""
-    walk = Walk(wanted, _MOST_STEPS, class_data=True)
     for place in places if wanted else ():
-        found = {}
+        walk, found = roots.walk_from(place, wanted, _MOST_STEPS), {}
         for handle, item in walk.matches(root.value for root in place):
             walk.steps_left = min(walk.steps_left, more_steps)
             found[handle] = item
@@ -53,31 +52,35 @@ def holders_of(
             if walk.gave_up and more_steps:
                 group.unchecked["what else keeps it"] = f"the search stops after {more_steps:,} more objects"
             return _in_words(_chains(list(found.values()), walk), place)
-    _note_limit(walk, [group])
+        _note_limit(walk, [group])
     return []
 
 
 def held_by_python(groups: list[Group], sources: SourceFiles) -> set[Group]:
     """Those that a global or a thread leads to."""
-    handles = {group: exact_handles(group) for group in groups}
+    return held_from(_roots_by_likelihood(groups[0], sources), groups)
+
+
+def held_from(places: Iterable[list[Root]], groups: list[Group]) -> set[Group]:
     groups_of = collections.defaultdict(list)
     for group in groups:
-        for handle in handles[group]:
+        for handle in exact_handles(group):
             groups_of[handle].append(group)
-    walk, held = Walk(groups_of, _MOST_STEPS, class_data=True), set()
-    for place in _roots_by_likelihood(groups[0], sources) if groups_of else ():
+    held: set[Group] = set()
+    for place in places if groups_of else ():
+        walk = roots.walk_from(place, groups_of, _MOST_STEPS)
         for handle, _ in walk.matches(root.value for root in place):
             held.update(groups_of[handle])
             if len(held) == len(groups):
                 return held
-    _note_limit(walk, set(groups) - held)
+        _note_limit(walk, set(groups) - held)
     return held
 
 
 def kept_for_reuse(group: Group, sources: SourceFiles) -> bool:
     """Whether a global of the library that made it holds it. A list does not count: it keeps one for each call."""
-    walk = Walk(exact_handles(group), _MOST_STEPS, class_data=True)
     place = roots.globals_of_libraries_in(group.lead.creation.stack, sources)
+    walk = roots.walk_from(place, exact_handles(group), _MOST_STEPS)
     for _, item in walk.matches(root.value for root in place):
         return not any(type(link) in _SEQUENCES for link in walk.chain_to(item))
     _note_limit(walk, [group], "whether its library keeps it for reuse")
@@ -133,6 +136,6 @@ def _in_words(chains: Iterable[list[object]], place: list[Root]) -> list[Holder]
         steps = tuple(follow(chain))
         for root in starts.values():
             path = reference_path(root.name, steps)
-            from_global = (Step(root.variable, None, root.value), *steps) if root.global_of else ()
+            from_global = (Step(root.variable, None, root.value), *steps) if root.module else ()
             holders.setdefault(path.container, Holder(path, from_global))
     return list(holders.values())

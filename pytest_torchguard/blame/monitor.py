@@ -20,7 +20,7 @@ from pytest_torchguard.blame.cleanup import CleanUp
 from pytest_torchguard.blame.device_memory import join_by_tensor
 from pytest_torchguard.blame.findings import Reported, split_off_accepted, to_findings
 from pytest_torchguard.blame.groups import Group, Leak, group_parts
-from pytest_torchguard.blame.native_objects import native_objects, remember_as_old
+from pytest_torchguard.blame.native_objects import remember_as_old, remember_user_globals
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by, split_by_fixture
 from pytest_torchguard.blame.proof import mark_unproven
@@ -58,7 +58,7 @@ class Monitor:
         self._spared: set[tuple[Owner, str, tuple[RawFrame, ...]]] = set()
         self._to_undo: dict[OwnerScope, list[Reported]] = {}
         self._polling = False
-        self._native_objects_changed = True
+        self._before_first_test = True
 
         with faults.contained(IMPORT_TRACKING):
             self.context.imports.install(self._import_begins)
@@ -184,7 +184,8 @@ class Monitor:
         for part, fixture in moved.items():
             part.creation.first_owner = part.creation.first_owner or scope.owner
             self._assign(part, fixture)
-        self._note_native_objects(moved)
+        for fixture in {fixture for part, fixture in moved.items() if part.native}:
+            remember_as_old(fixture.roots(), self.context)
 
     def mark_reported(self, scope: OwnerScope, reported: list[Reported]) -> list[Finding]:
         """Take these leaks out of their scope, so that no later check finds them again."""
@@ -192,7 +193,7 @@ class Monitor:
         for part in parts:
             if part.creation.composite:
                 part.creation.composite.reported = True
-        self._note_native_objects(parts)
+        self._remember_native_objects(parts)
         self._past += [item for item in scope.tracked if item in parts]
         scope.tracked = [item for item in scope.tracked if item not in parts]
         if self.context.options.cleanup:
@@ -232,10 +233,9 @@ class Monitor:
 
     def enter(self, scope: OwnerScope) -> None:
         self.poll()
-        if self._native_objects_changed and scope.owner.type == "test" and self.context.current is UNOWNED:
-            self._native_objects_changed = False
-            with self.context.faults.contained(_BLAME):
-                remember_as_old([root for fixture in self._fixtures for root in fixture.roots()], self.context)
+        if self._before_first_test and scope.owner.type == "test":
+            self._before_first_test = False
+            remember_user_globals(self.context)
         self._running.append(scope)
         self.context.switch_to(scope)
 
@@ -252,16 +252,14 @@ class Monitor:
         self._to_undo.pop(scope, None)
         if scope.tracked:
             left = self._worth_keeping(scope.tracked)
-            self._note_native_objects(left)
+            self._remember_native_objects(left)
             self._past += left
             scope.tracked = []
 
     def add_fixture(self, scope: OwnerScope) -> None:
         """Until `remove_fixture`, what the scope's `roots` hold is this fixture's, whoever created it."""
         self._fixtures.append(scope)
-        if any(item.native for item in scope.tracked):
-            with self.context.faults.contained(_BLAME):
-                self.context.old_native_objects |= native_objects(scope.roots())
+        remember_as_old(scope.roots(), self.context)
 
     def has_fixture(self, scope: OwnerScope) -> bool:
         return scope in self._fixtures
@@ -269,9 +267,10 @@ class Monitor:
     def remove_fixture(self, scope: OwnerScope) -> None:
         self._fixtures = [fixture for fixture in self._fixtures if fixture is not scope]
 
-    def _note_native_objects(self, settled: Iterable[Tracked]) -> None:
+    def _remember_native_objects(self, settled: Iterable[Tracked]) -> None:
         """Objects that came with these resources must not be taken for the holders of a later test's."""
-        self._native_objects_changed |= any(item.native for item in settled)
+        if not self._before_first_test and any(item.native for item in settled):
+            remember_user_globals(self.context)
 
     def _import_begins(self, module: str) -> Callable[[], None] | None:
         """What a module creates while a test imports it is the module's. Returns what ends that scope."""

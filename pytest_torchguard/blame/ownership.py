@@ -1,11 +1,13 @@
 """What a wider fixture holds is that fixture's, even if a test created it."""
 
+import os
 from collections.abc import Iterable
 
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.heap import MOST_STEPS, Walk, reached
-from pytest_torchguard.blame.holders import exact_handles, held_by_python
+from pytest_torchguard.blame.holders import exact_handles, held_from
 from pytest_torchguard.blame.native_objects import native_objects, new_in_user_globals
+from pytest_torchguard.blame.roots import user_globals
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.handles import is_handle
@@ -38,21 +40,40 @@ def _fixtures_that_opened(
     groups: list[Group], fixtures: list[OwnerScope], context: TrackerContext
 ) -> dict[Group, OwnerScope]:
     """A fixture's store or client may open files and sockets long after its set-up, and no handle leads to them."""
+    if not fixtures:
+        return {}
+    of_test = held_from([user_globals(context.sources)], groups)
+    groups = [group for group in groups if group not in of_test]
     objects = {fixture: native_objects(fixture.roots()) for fixture in fixtures}
-    if not fixtures or new_in_user_globals(context).difference(*objects.values()):
-        return {}  # the test has left a native object of its own, which is the likelier holder
+    test_left_an_object = bool(new_in_user_globals(context).difference(*objects.values()))
+
     owners: dict[Group, OwnerScope] = {}
     for fixture in reversed(fixtures):
         has_new_object = bool(objects[fixture] - context.old_native_objects)
-        stores = {item.store for item in fixture.tracked if item.native} if objects[fixture] else set()
-        names = reached(
-            fixture.roots(), {each for group in groups for each in group.handles() if is_handle(each, "name")}
-        )
+        files = [item for item in fixture.tracked if item.native] if objects[fixture] else []
+        own_files = tuple(item.native_path for item in files if item.native_path)
+        # SQLite's files, whose holder we know, say nothing about the others in their folder.
+        opaque = [item for item in files if any(is_handle(handle, "name") for handle in item.handles())]
+        own_folders = {os.path.dirname(item.native_path) for item in opaque}
+        named = reached(fixture.roots(), {name for group in groups for name in _file_and_folders(group)})
         for group in groups:
-            if has_new_object or group.lead.store in stores or group.handles() & names:
+            path = group.lead.native_path
+            if path.startswith(own_files):  # as with `runs.db` and `runs.db.wal`
+                is_fixtures = True
+            elif test_left_an_object:
+                is_fixtures = has_new_object and not named.isdisjoint(_file_and_folders(group))
+            else:
+                is_fixtures = has_new_object or os.path.dirname(path) in own_folders or ("name", path) in named
+            if is_fixtures:
                 owners.setdefault(group, fixture)
-    held_elsewhere = held_by_python(list(owners), context.sources) if owners else set()
-    return {group: fixture for group, fixture in owners.items() if group not in held_elsewhere}
+    return owners
+
+
+def _file_and_folders(group: Group) -> list[tuple[str, str]]:
+    """The handles of a native file's path, and of the two folders above it."""
+    path = group.lead.native_path
+    folder = os.path.dirname(path)
+    return [("name", each) for each in (path, folder, os.path.dirname(folder)) if each]
 
 
 def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext, whose: str) -> list[Group]:

@@ -2,27 +2,31 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from pytest_torchguard.blame.heap import is_a
+from pytest_torchguard.blame.heap import Walk, WalkFromModules, is_a
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.handles import attributes
 
 
 class Root(NamedTuple):
-    #: A module's name and a dot, or a thread's function.
-    place: str
+    #: The module whose global it is. Empty for a thread's local variable.
+    module: str
     variable: str
     value: object
-    #: Whose global it is. None for a thread's local variable.
-    global_of: CodeOrigin | None
+    #: For a local variable: which thread and function has it.
+    place: str = ""
 
     @property
     def name(self) -> str:
-        return self.place + self.variable
+        return f"{self.module}.{self.variable}" if self.module else f"{self.place}: {self.variable}"
+
+
+def walk_from(roots: list[Root], wanted: Collection[Hashable], limit: int) -> Walk:
+    return WalkFromModules(wanted, limit, {root.module for root in roots})
 
 
 def _globals(sources: SourceFiles, wanted: Callable[[str, CodeOrigin], bool]) -> list[Root]:
@@ -30,9 +34,9 @@ def _globals(sources: SourceFiles, wanted: Callable[[str, CodeOrigin], bool]) ->
     for name, module in list(sys.modules.items()):
         members = attributes(module)
         file = members.get("__file__")
-        if type(file) is str and wanted(name, code_origin := sources.code_origin(file)):
+        if type(file) is str and wanted(name, sources.code_origin(file)):
             roots += [
-                Root(f"{name}.", variable, value, code_origin)
+                Root(name, variable, value)
                 for variable, value in list(members.items())
                 if is_a(variable, str) and not variable.startswith(("__", "@"))
             ]
@@ -72,8 +76,8 @@ def thread_locals(sources: SourceFiles) -> list[Root]:
         for frame in frames_from(frames.get(thread.ident or 0)):
             code = frame.f_code
             if sources.code_origin(code.co_filename) in (CodeOrigin.USER, CodeOrigin.LIBRARY) or code.co_name == "run":
-                place = f"thread {thread.name!r}, in {code.co_name}(): "
-                roots += [Root(place, variable, value, None) for variable, value in locals_of(frame).items()]
+                place = f"thread {thread.name!r}, in {code.co_name}()"
+                roots += [Root("", variable, value, place) for variable, value in locals_of(frame).items()]
     return roots
 
 

@@ -73,7 +73,7 @@ class LiveAgent(Tracked):
 
     def claims(self, other: Tracked) -> bool:
         # Its own threads open its connections, so those can't be told from other native ones.
-        return (other.native and not other.store) or other.creation.stack[:1] == (_STORE,)
+        return (other.native and not other.native_path) or other.creation.stack[:1] == (_STORE,)
 
     def release(self) -> str:
         within_time_limit(lambda: sys.modules[_RPC].shutdown(graceful=False))

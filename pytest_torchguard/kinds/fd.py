@@ -159,6 +159,7 @@ class Openings:
             return wrapper
 
         self._context.patches.wrap(sqlite3, "connect", wrap_connect)
+        self._context.patches.set(sqlite3.dbapi2, "connect", sqlite3.connect)  # SQLAlchemy calls this one
 
 
 class OpenDescriptor(Tracked):
@@ -186,7 +187,10 @@ class OpenDescriptor(Tracked):
         self.target = tracker.context.system.target(fd)
         self.kind = "shm" if is_segment(self.target) else "fd"
         if call and _is_named_file(self.target):
-            self.store = _DATABASE_SUFFIX.sub("", self.target) if call.is_database else os.path.dirname(self.target)
+            self.native_path = self.target
+        self.unheld_reason = (
+            "native code opened it, and no Python object holds it" if call and not self.native_path else ""
+        )
 
     def alive(self) -> bool:
         # `is`, because the tuple is replaced whenever the number is opened again, even for the same file.
@@ -213,12 +217,10 @@ class OpenDescriptor(Tracked):
             subject = "raw_descriptor"
         label, prefix = (label, "") if label else (str(self._fd), "fd")
         description = Description(name, subject, noun, "still open", label, prefix, name_glob=name_glob)
-        if self.native and not self.store:
-            description = description._replace(unheld_reason="native code opened it, and no Python object holds it")
-        return description._replace(warn_reason=self._warn_reason)
+        return description._replace(warn_reason=self._warn_reason, unheld_reason=self.unheld_reason)
 
     def may_end(self, threads_at_work: bool) -> bool:
-        native_thread_may_close = self.native and not self.store
+        native_thread_may_close = self.native and not self.native_path
         return native_thread_may_close or threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
@@ -324,7 +326,10 @@ class Descriptors(Tracker):
                 creation, call = native[fd]
                 descriptor = OpenDescriptor(self, fd, creation, call=call)
                 if call.is_database:
-                    self._databases[descriptor.store] = [*self._connections_to(descriptor.store), descriptor]
+                    others = self._connections_to(descriptor.native_path)
+                    self._databases[descriptor.native_path] = [*others, descriptor]
+                    if others:
+                        descriptor.unheld_reason = "SQLite keeps it until the file's other connections are closed"
                 yield descriptor
 
     def _is_singleton(self, fd: int) -> bool:

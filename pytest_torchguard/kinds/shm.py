@@ -229,7 +229,11 @@ class SharedMemory(Tracker):
                 )
                 self._add(SharedObject(creation, description, lambda: not getattr(ref(), "closed", True), id(mapping)))
 
-        Mmap.__name__ = Mmap.__qualname__ = Mmap.__module__ = "mmap"
+        Mmap.__name__, Mmap.__qualname__, Mmap.__module__ = (
+            original.__name__,
+            original.__qualname__,
+            original.__module__,
+        )
         context.patches.set(mmap, "mmap", Mmap)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
@@ -114,8 +114,12 @@ def _asks_for_guard(item: pytest.Item) -> bool:
 @pytest.fixture
 def leak_guard(request: pytest.FixtureRequest) -> LeakGuard:
     """Guards the test, and offers block(), assert_steady() and findings() for checks inside it."""
+    from pytest_torchguard.plugin.internals import fixture_modules
     from pytest_torchguard.plugin.leak_guard import LeakGuard
 
+    if fixture_modules(request.node, "leak_guard")[:1] not in ([], [__name__]):
+        # The project has its own, in a plugin that was loaded before ours. We must not hide it.
+        return cast("LeakGuard", request.getfixturevalue("leak_guard"))
     activation = request.config.stash.get(_ACTIVATION, None)
     guard = activation.guard if activation else None
     if not _is_off(request.config) and "leak_guard" not in request.node.fixturenames:

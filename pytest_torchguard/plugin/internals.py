@@ -54,15 +54,17 @@ def recorded_warnings() -> list[warnings.WarningMessage]:
     return list(records) if isinstance(records, list) else []
 
 
-def gets_fixture_from(item: pytest.Item, name: str, package: str) -> bool:
-    """False if the project has a fixture of its own by this name, unless that one asks for the package's."""
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get(name, ())
-    for definition in reversed(definitions):
-        if getattr(definition.func, "__module__", "").startswith(f"{package}."):
-            return True
-        if name not in definition.argnames:
-            break
-    return False
+def fixture_modules(item: pytest.Item, name: str) -> list[str]:
+    """The modules of the fixtures by this name that the test can see, the first to be registered first.
+
+    A fixture hides those before it, unless it asks for its own name. Hidden ones are left out.
+    """
+    modules: list[str] = []
+    for definition in getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get(name, ()):
+        module = getattr(definition.func, "__module__", "")
+        passes_on = name in definition.argnames or module.startswith("pytest_torchguard.")
+        modules = [*modules, module] if passes_on else [module]
+    return modules
 
 
 def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> None:

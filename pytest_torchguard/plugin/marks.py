@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from pytest_torchguard.plugin.internals import gets_fixture_from, running_config
+from pytest_torchguard.plugin.internals import fixture_modules, running_config
 from pytest_torchguard.policy.rules import BadInput, Rule, did_you_mean, parse_rules
 from pytest_torchguard.policy.settings import MarkOptions, Settings, parse_seconds
 
@@ -22,9 +22,10 @@ def decorator() -> pytest.MarkDecorator:
 
 
 def uses_leak_guard(item: pytest.Item) -> bool:
-    return "leak_guard" in getattr(item, "fixturenames", ()) and gets_fixture_from(
-        item, "leak_guard", "pytest_torchguard"
-    )
+    """False if the fixture by that name is the project's own."""
+    if "leak_guard" not in getattr(item, "fixturenames", ()):
+        return False
+    return fixture_modules(item, "leak_guard")[:1] == ["pytest_torchguard.plugin.hooks"]
 
 
 def read_marks(item: pytest.Item, settings: Settings) -> MarkOptions | None:

@@ -10,7 +10,7 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pytest
 
@@ -29,8 +29,12 @@ class Sighting(enum.IntEnum):
 
 def marks_in_sight(config: pytest.Config, options: argparse.Namespace) -> Sighting:
     """After a miss the leak checks still run, and the summary says that the exit was not watched."""
+    return sighting_in(itertools.islice(files_of_run(config, options), _MOST_FILES))
+
+
+def sighting_in(paths: Iterable[str]) -> Sighting:
     asking, defining = [], []
-    for path in itertools.islice(files_of_run(config, options), _MOST_FILES):
+    for path in paths:
         for node in _nodes(path):
             if _is_mark(node):
                 return Sighting.MARK

@@ -9,10 +9,10 @@ _CHANGING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|(?<![a-zA-Z0-9])(?=[0-9a-f-]*\d)[0
 
 def name_glob(name: str) -> str:
     """`worker-12` gives `worker-*`."""
-    return re.sub(r"\*[*.-]*\*", "*", _CHANGING.sub("*", glob.escape(name)))
+    return re.sub(r"\*[*.-]*\*", "*", "*".join(map(glob.escape, _CHANGING.split(name))))
 
 
 def path_glob(path: str) -> str:
     """`/tmp/pytest-3/shard7.bin` gives `*/shard*.bin`. Folders differ between machines."""
     *folders, name = re.split(r"[/\\]", path)
-    return ("*" + path[-len(name) - 1] if folders and name else "") + name_glob(name)
+    return ("*" + path[-len(name) - 1] if folders else "") + name_glob(name)

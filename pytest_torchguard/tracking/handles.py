@@ -6,6 +6,7 @@ over the heap then reads the handles of each object that it meets, and a match m
 
 import contextlib
 import io
+import pathlib
 import select
 import socket
 import sys
@@ -23,7 +24,7 @@ _CLOSING_METHODS = ("close", "term", "__exit__")
 # The types of a method that is written in C, with Cython, with pybind11 and with nanobind.
 _NATIVE_METHOD_TYPES = ("method_descriptor", "cython_function_or_method", "instancemethod", "nb_method")
 # Of the standard library, only these keep a descriptor that they don't tell. Some extensions claim to be `builtins`.
-_NATIVE_STDLIB_MODULES = ("builtins", "mmap", "sqlite3", "posix", "_dbm", "_gdbm")
+_NATIVE_STDLIB_MODULES = ("builtins", "mmap", "posix", "_dbm", "_gdbm")
 
 
 def is_handle(handle: Hashable, *sorts: str) -> bool:
@@ -59,12 +60,19 @@ def _epoll(poller: Any) -> Iterator[Hashable]:
 
 def native_handle(instance: object) -> Hashable:
     """Unlike a bare `id`, it can't match an unrelated object that takes this one's place in memory."""
-    return "native", id(instance)
+    return "native", id(instance), id(type(instance))
 
 
 def _native(instance: object) -> Iterator[Hashable]:
     yield native_handle(instance)
     yield ANY_NATIVE_OBJECT
+
+
+def _database(connection: Any) -> Iterator[Hashable]:
+    sqlite = sys.modules["_sqlite3"]
+    with contextlib.suppress(sqlite.ProgrammingError):  # it is closed
+        sqlite.Connection.total_changes.__get__(connection)
+        yield from _native(connection)
 
 
 def _is_native(cls: type) -> bool:
@@ -90,6 +98,10 @@ def _text(text: str) -> Iterator[Hashable]:
     yield "name", text
 
 
+def _path(path: pathlib.Path) -> Iterator[Hashable]:
+    yield "name", str(path)
+
+
 def _function(function: FunctionType) -> Iterator[Hashable]:
     yield "code", function.__code__.co_filename, function.__code__.co_name
 
@@ -99,6 +111,7 @@ class Readers(dict[int, Reader | None]):
 
     def __init__(self) -> None:
         self._exact: dict[int, Reader] = {id(int): _number, id(str): _text, id(FunctionType): _function}
+        self._exact |= {id(pathlib.PosixPath): _path, id(pathlib.WindowsPath): _path}
         self._bases: list[tuple[type, Reader]] = [
             (io.FileIO, _file),
             (socket.SocketType, _socket),
@@ -106,6 +119,8 @@ class Readers(dict[int, Reader | None]):
         if connection := sys.modules.get("multiprocessing.connection"):
             self._bases.append((connection._ConnectionBase, _connection))
         self._bases += [(getattr(select, name), _epoll) for name in ("epoll", "kqueue") if hasattr(select, name)]
+        if sqlite := sys.modules.get("_sqlite3"):
+            self._bases.append((sqlite.Connection, _database))
         if store := getattr(sys.modules.get("torch._C._distributed_c10d"), "Store", None):
             self._bases.append((store, _native))
         self._bases += tensor_readers()

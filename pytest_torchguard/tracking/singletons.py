@@ -49,6 +49,8 @@ SINGLETONS = (
     Singleton("tqdm keeps one monitor thread and one lock", made_by=("tqdm._monitor:*", "tqdm.std:create_mp_lock")),
     Singleton("matplotlib keeps a bounded cache of open fonts", made_by=("matplotlib.font_manager:_get_font",)),
     Singleton("fsspec keeps one I/O thread and its loop", made_by=("fsspec.asyn:get_loop",)),
+    Singleton("zarr keeps one I/O thread and its loop", made_by=("zarr.core.sync:_get_loop",)),
+    Singleton("trio keeps an idle worker thread for 10 s", made_by=("trio._core._thread_cache:__init__",)),
     Singleton("asyncio keeps the default loop that it made", made_by=("asyncio.events:get_event_loop",)),
     Singleton(
         "pytest and its plugins manage their own",

@@ -174,8 +174,8 @@ class Tracked:
     holdable = True
     #: Whether native code made it, so that there may be no handle that leads to its object.
     native = False
-    #: For a native file: the database or the folder that it is a part of.
-    store = ""
+    #: Its path, if it is a file that native code opened.
+    native_path = ""
 
     def alive(self) -> bool:
         """Whether it is still there. This is asked often, so it must be cheap."""

@@ -94,3 +94,58 @@ def test_search_gives_up_at_its_bound(suite):
 def test_newest_item_of_a_long_list_is_found_at_once():
     kept = [[number] for number in range(10_000)]
     assert reached([kept], {id(kept[-1]), id(kept[0])}, limit=2) == {id(kept[-1])}
+
+
+def test_message_is_enough_to_fix_the_leak(suite):
+    suite.write("""
+        import functools, threading
+        KEPT, SPARE, BY_NAME = [], [], {}
+        ALIAS = KEPT
+
+        def open_shard():
+            return open(__file__)
+
+        def test_helper():
+            open_shard().close()
+            KEPT.append(open_shard())
+
+        def test_one_file_in_two_places():
+            BY_NAME["log"] = file = open(__file__)
+            SPARE.append([file])
+
+        def test_one_line_fills_two_lists():
+            for files in KEPT, SPARE, SPARE:
+                files.append(open(__file__))
+
+        class Reader:
+            def __init__(self):
+                self.file, self.cycle = open(__file__), self
+            header = functools.lru_cache(lambda self: 1)
+            length = functools.cache(lambda self: 2)
+
+        def test_two_caches():
+            (reader := Reader()).header(), reader.length()
+
+        class Fetcher(threading.Thread):
+            run = threading.Event().wait
+
+        def test_thread():
+            Fetcher(daemon=True).start()
+    """)
+    result = suite.guarded()
+    found = {finding["owner"]["name"].partition("::")[2]: finding for finding in result.findings}
+
+    def holders(test):
+        return {found[test]["holder"], *found[test]["details"].get("and by", "").split()}
+
+    assert "called from test_it.py:10 in test_helper\n" in result.failure_of("test_helper")
+    assert 'allow="fd:*/test_it.py"' in result.failure_of("test_helper").replace("\\\\", "/")
+    assert holders("test_helper") == {"test_it.KEPT[0]"}
+    assert holders("test_one_file_in_two_places") == {"test_it.BY_NAME['log']", "test_it.SPARE[0][0]"}
+    assert holders("test_one_line_fills_two_lists") == {"test_it.KEPT[1]", "test_it.SPARE[2]"}
+    assert {path.partition("(")[0] for path in holders("test_two_caches")} == {
+        "test_it.Reader.header",
+        "test_it.Reader.length",
+    }
+    assert found["test_two_caches"]["fix"].count("cache_clear()") == 2
+    assert "Fetcher 'Thread-" in found["test_thread"]["summary"]

@@ -1,0 +1,93 @@
+"""The grace time here is longer than the harness waits, so a needless wait fails the test without any timing."""
+
+import sys
+
+import pytest
+
+NO_WAIT_IS_NEEDED = "-otorchguard_grace=1000"
+IDLE = """
+    import asyncio, concurrent.futures, http.server, os, queue, select, socket, threading, time
+
+    def heartbeat():
+        while True:
+            time.sleep(0.01)
+
+    def start(*targets):
+        for target in targets:
+            threading.Thread(target=target, daemon=True).start()
+
+    def blocked():
+        lock = threading.Lock()
+        lock.acquire()
+        return lock.acquire, queue.SimpleQueue().get, lambda: time.sleep(9999), lambda: threading.Event().wait(9999)
+
+    LISTENER, (READ, WRITE) = socket.create_server(("127.0.0.1", 0)), os.pipe()
+    POOL = concurrent.futures.ThreadPoolExecutor(1)
+    POOL.submit(int).result()
+    ON_INPUT = LISTENER.accept, lambda: os.read(READ, 1), lambda: select.select([READ], [], [])
+    SERVER = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+    start(*blocked(), *ON_INPUT[:2], heartbeat, SERVER.serve_forever, asyncio.new_event_loop().run_forever)
+"""
+
+
+def test_idle_threads_make_no_leak_wait(suite):
+    suite.write(IDLE, "conftest.py").write("""
+        import os, threading
+        KEPT = []
+        def test_file(): KEPT.append(open(__file__))
+        def test_thread(): threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """)
+    assert suite.guarded(NO_WAIT_IS_NEEDED).verdicts == [("test_file", "fail", "fd"), ("test_thread", "fail", "thread")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what a thread is blocked in")
+def test_the_tests_own_idle_threads_and_notes_wait_for_nothing(suite):
+    suite.write(IDLE, "conftest.py").write("""
+        import ctypes, conftest
+        def test_blocked(): conftest.start(*conftest.blocked())
+        def test_on_input(): conftest.start(*conftest.ON_INPUT)
+        def test_note(): ctypes.CDLL(None).eventfd(0, 0)
+    """)
+    assert suite.guarded(NO_WAIT_IS_NEEDED).verdicts == [
+        ("test_blocked", "fail", "thread"),
+        ("test_note", "note", "fd"),
+        ("test_on_input", "fail", "thread"),
+    ]
+
+
+def test_a_thread_at_work_gets_its_time(suite):
+    suite.write("""
+        import asyncio, queue, threading, time
+        JOBS, OPEN, STALE, LOOP = queue.Queue(), [], [], asyncio.new_event_loop()
+
+        def work():
+            while True:
+                job = JOBS.get()
+                time.sleep(0.3)
+                job()
+                del job
+
+        def sweep():
+            while True:
+                time.sleep(0.3)
+                while STALE:
+                    STALE.pop().close()
+
+        for target in work, sweep, LOOP.run_forever:
+            threading.Thread(target=target, daemon=True).start()
+
+        def test_worker_closes_it(): JOBS.put(open(__file__).close)
+        def test_worker_drops_it(): JOBS.put(open(__file__).fileno)
+        def test_sweeper_finds_it(): STALE.append(open(__file__))
+        def test_loop_closes_it(): LOOP.call_soon_threadsafe(LOOP.call_later, 0.3, open(__file__).close)
+
+        def test_worker_reaches_it_through_a_global():
+            OPEN.append(open(__file__))
+            JOBS.put(lambda: OPEN.pop().close())
+
+        def test_worker_wakes_the_tests_thread():
+            threading.Thread(target=(stop := threading.Event()).wait).start()
+            JOBS.put(stop.set)
+    """)
+    result = suite.guarded("-otorchguard_grace=60")
+    assert (result.status, result.verdicts, result.report["switched_off"]) == (0, [], {})
