@@ -29,26 +29,32 @@ class CodeOrigin(enum.Enum):
     PLUGIN = enum.auto()
 
 
+def _prefix(folder: str) -> str:
+    return os.path.normcase(os.path.join(folder, ""))
+
+
 class SourceFiles:
     def __init__(self, root: str) -> None:
         self.root = root
-        self._roots = (os.path.join(root, ""), os.path.join(os.path.realpath(root), ""))
-        self._stdlib = os.path.join(os.path.dirname(enum.__file__), "")
-        self._plugin = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+        self._roots = (_prefix(root), _prefix(os.path.realpath(root)))
+        self._stdlib = _prefix(os.path.dirname(enum.__file__))
+        self._plugin = _prefix(os.path.dirname(os.path.dirname(__file__)))
         self._known: dict[str, tuple[CodeOrigin, str]] = {}
 
     def _classify(self, file: str) -> tuple[CodeOrigin, str]:
-        if file.startswith(self._plugin):
+        # On Windows one file has many spellings: editors start pytest in `c:`, and sys.path may have `C:/`.
+        normal, file = os.path.normcase(file), file.replace("\\", "/")
+        if normal.startswith(self._plugin):
             return CodeOrigin.PLUGIN, file
-        if installed := _INSTALLED.match(file):
-            inside = file[installed.end() :].replace("\\", "/")
+        if installed := _INSTALLED.match(normal):
+            inside = file[installed.end() :]
             code_origin = CodeOrigin.PLATFORM if inside.startswith(_FRAMEWORKS) else CodeOrigin.LIBRARY
             return code_origin, f"site-packages/{inside}"
-        if file.startswith(self._stdlib):
-            return CodeOrigin.PLATFORM, "stdlib/" + file[len(self._stdlib) :].replace("\\", "/")
+        if normal.startswith(self._stdlib):
+            return CodeOrigin.PLATFORM, "stdlib/" + file[len(self._stdlib) :]
         for root in self._roots:
-            if file.startswith(root):
-                return CodeOrigin.USER, file[len(root) :].replace("\\", "/")
+            if normal.startswith(root):
+                return CodeOrigin.USER, file[len(root) :]
         if file.startswith("<doctest"):
             return CodeOrigin.USER, file
         return CodeOrigin.PLATFORM if file.startswith("<") else CodeOrigin.LIBRARY, file

@@ -45,6 +45,10 @@ SINGLETONS = (
     Singleton("the CUDA driver lets other processes share its memory", seen_as=("\0cuda-uvmfd-*", "/dev/shm/cuda.*")),
     Singleton("NCCL listens for its monitoring tool", seen_as=("127.0.0.1:28028", "::1:28028")),
     Singleton("native libraries keep a source of randomness open", seen_as=("/dev/urandom", "/dev/random")),
+    Singleton(
+        "macOS's frameworks keep their own files open",
+        seen_as=("/System/Library/*", "/private/var/db/*", "*/com.apple.metal*", "/var/run/mDNSResponder"),
+    ),
     Singleton("Windows starts a host process for each console", seen_as=("*conhost.exe*",)),
     Singleton("tqdm keeps one monitor thread and one lock", made_by=("tqdm._monitor:*", "tqdm.std:create_mp_lock")),
     Singleton("matplotlib keeps a bounded cache of open fonts", made_by=("matplotlib.font_manager:_get_font",)),
