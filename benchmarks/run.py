@@ -62,6 +62,7 @@ def speed(options):
         ("Tests heavy in `copy.deepcopy`", workloads.deepcopy()),
         ("Tests heavy in small tensors", workloads.tensors()),
         ("Tests that only `open` files", workloads.opens()),
+        ("Tests that only `open` files for writing", workloads.writes()),
         ("One test that imports torch", workloads.imports_torch()),
     ]:
         yield title, *ratios(source, [OURS], options.pairs)

@@ -41,6 +41,10 @@ def opens(count=1000):
     return suite(count, "for _ in range(200): open(__file__).close()")
 
 
+def writes(count=1000):
+    return suite(count, "for _ in range(200): open(__file__ + '.log', 'w').close()")
+
+
 def imports_torch():
     return suite(1, prelude="import torch")
 

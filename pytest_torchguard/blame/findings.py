@@ -136,7 +136,9 @@ def _summary(leads: list[Description]) -> str:
         labels[shown:] = ["..."]
     if size := sum(lead.size for lead in leads):
         labels.append(in_bytes(size))
-    text = f"{counted(count, first.noun)} {'is' if count == 1 else 'are'} {first.state}"
+    nouns = collections.Counter(lead.noun for lead in leads)
+    things = " and ".join(counted(number, noun) for noun, number in nouns.items())
+    text = f"{things} {'is' if count == 1 else 'are'} {first.state}"
     return f"{text} ({', '.join(labels)})" if labels else text
 
 

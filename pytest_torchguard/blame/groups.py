@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,7 +13,7 @@ from pytest_torchguard.model import Resource
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.handles import is_handle
-from pytest_torchguard.tracking.tracked import Composite, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Composite, Description, Hint, Rank, Tracked
 
 _PART_NOUNS = {Rank.THREAD: "thread", Rank.MEMORY: "shared object", Rank.DESCRIPTOR: "descriptor"}
 
@@ -30,6 +32,8 @@ class Group:
     unchecked: dict[str, str] = field(default_factory=dict)
     #: For device memory: the group of the tensor whose gradient or graph it is, if that tensor has leaked too.
     kept_with: Group | None = None
+    #: Set if its parts count only while they weigh this much together. See `sizes.py`.
+    least_total: int | None = None
 
     @property
     def lead(self) -> Tracked:
@@ -45,13 +49,16 @@ class Group:
         """False if nothing is left of it, if its kind is off, or if it was stopped and only its own pipes are left."""
         if not self.parts or self.kind in context.options.kinds_off:
             return False
+        if self.least_total is not None:
+            return sum(part.weight() for part in self.parts) >= self.least_total
         composite = self.composite
         stopped = composite and composite.type.keeps_pipes and composite.ref() is not None and not composite.running()
         return not (stopped and self.lead.rank >= Rank.MEMORY)
 
     def handles(self) -> set[Hashable]:
         rank = self.lead.rank
-        handles = {handle for part in self.parts if part.rank == rank and part.holdable for handle in part.handles()}
+        parts = self.parts if self.least_total is None else _heavier_half(self.parts)
+        handles = {handle for part in parts if part.rank == rank and part.holdable for handle in part.handles()}
         if self.composite and (instance := self.composite.ref()) is not None:
             # Names count too, because whoever has a shared memory segment's name can unlink it.
             return {id(instance), *(handle for handle in handles if is_handle(handle, "name"))}
@@ -69,6 +76,8 @@ class Group:
                 leak.leads.append(self._as_part_of_composite(description, rank))
             else:
                 leak.other_parts.append("prefetched tensor" if part in buffered else _PART_NOUNS[part.rank])
+        if self.least_total is not None:
+            leak.resources = list(dict.fromkeys(leak.resources))  # ten thousand tensors all have one name
         return leak
 
     def _as_part_of_composite(self, description: Description, rank: Rank) -> Description:
@@ -110,9 +119,15 @@ class Leak:
         return all(lead.unheld_reason for lead in self.leads)
 
 
+def _heavier_half(largest_first: list[Tracked]) -> list[Tracked]:
+    """The parts whose holder is worth naming. Whatever holds only a scrap is not."""
+    totals = list(itertools.accumulate(part.weight() for part in largest_first))
+    return largest_first[: bisect.bisect_right(totals, totals[-1] / 2) + 1]
+
+
 def group_parts(tracked: list[Tracked], context: TrackerContext, *, everything: bool = False) -> list[Group]:
     """The groups of those resources that are alive. Unless `everything`, only groups that count and are unreported."""
-    tracked = context.alive(tracked)
+    tracked = context.alive(item for item in tracked if not isinstance(item, Hint))
     objects = [Group([item]) for item in tracked if item.rank is Rank.OBJECT]
     composites: dict[Composite, Group] = {}
     loose: list[Group] = []

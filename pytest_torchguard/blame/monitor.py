@@ -14,7 +14,7 @@ import contextlib
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from pytest_torchguard.blame.cleanup import CleanUp
 from pytest_torchguard.blame.device_memory import join_by_tensor
@@ -24,6 +24,7 @@ from pytest_torchguard.blame.native_objects import remember_as_old, remember_use
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by, split_by_fixture
 from pytest_torchguard.blame.proof import mark_unproven
+from pytest_torchguard.blame.sizes import add_up, without_small_totals
 from pytest_torchguard.blame.waiting import wait_and_collect
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.kinds.state import StateTracker
@@ -37,7 +38,7 @@ from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
 from pytest_torchguard.tracking.explanations import Failure, explain
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Rank, Tracked
+from pytest_torchguard.tracking.tracked import UNOWNED, Hint, OwnerScope, Rank, Tracked
 
 _MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
@@ -59,6 +60,7 @@ class Monitor:
         self._to_undo: dict[OwnerScope, list[Reported]] = {}
         self._polling = False
         self._before_first_test = True
+        self._may_have_searched = False
 
         with faults.contained(IMPORT_TRACKING):
             self.context.imports.install(self._import_begins)
@@ -109,15 +111,16 @@ class Monitor:
         """The steps of every check. What the objects in `spare` hold is left out."""
         if _BLAME in self.context.faults:
             return []
+        tracked = self._follow_hints(tracked)
         known = set(scope.tracked)
         groups = group_parts(tracked, self.context)  # a Pool's processes, threads and pipes are one leak
-        groups, of_fixtures = split_by_fixture(groups, self._fixtures, self.context)
+        groups, of_fixtures = split_by_fixture(without_small_totals(groups), self._fixtures, self.context)
         if hand_over:
             self._hand_to_fixtures(scope, of_fixtures)
         of_runner = set(held_by([*options.runner.permanent(), *spare], groups, self.context, "pytest"))
         for group in () if spare else of_runner:
             self._spare(group.lead, scope.owner)
-        groups = [group for group in groups if group not in of_runner]
+        groups = add_up([group for group in groups if group not in of_runner], self.context)
         accepted, groups = split_off_accepted(groups, scope, options, self.context)
         leaks = wait_and_collect(groups, scope, options, self.context)
         mark_unproven(leaks, self.context)
@@ -133,6 +136,32 @@ class Monitor:
             if leak in expected or leak.group.kept_with:
                 self._spare(leak.group.lead, scope.owner)
         return join_by_tensor([leak for leak in leaks if leak not in expected])
+
+    def _follow_hints(self, tracked: list[Tracked]) -> list[Tracked]:
+        """These resources, and those that their hints lead to."""
+        self.poll()  # what the runner has just dropped is no reason to search
+        tracked = list(tracked)
+        for hint in [item for item in tracked if isinstance(item, Hint) and self.context.is_alive(item)]:
+            with self.context.faults.contained(hint.kind):
+                for item in hint.search():
+                    self.assign(item, hint.creation.scope)
+                    tracked.append(item)
+        return tracked
+
+    def search(self, kinds: Collection[str]) -> list[Tracked]:
+        """All that only a costly search can find, whoever created it. Call it inside `checking`."""
+        found: list[Tracked] = []
+        for kind, tracker in self._trackers.items():
+            if kind in kinds and kind not in self.context.faults:
+                with self.context.faults.contained(kind):
+                    found += tracker.search()
+        return found
+
+    def _end_search(self) -> None:
+        if self._may_have_searched:
+            self._may_have_searched = False
+            for tracker in self._trackers.values():
+                tracker.end_search()
 
     def check_early(self, scope: OwnerScope, options: CheckOptions) -> None:
         """Call this before someone else's clean-up, if the runner can't let go of the owner's objects yet.
@@ -169,12 +198,14 @@ class Monitor:
         gc_was_enabled = gc.isenabled()
         gc.disable()  # so that we can tell what only our own collection frees
         try:
-            self.context.checking = True
+            self.context.checking = self._may_have_searched = True
             with self.context.faults.contained(_BLAME), options.pause_timeout(), running, warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
                 yield
         finally:
             self.context.checking = False
+            if scope is self.context.current:  # its own code goes on
+                self._end_search()
             if gc_was_enabled:
                 gc.enable()
 
@@ -183,7 +214,7 @@ class Monitor:
         scope.tracked = [item for item in scope.tracked if item not in moved]
         for part, fixture in moved.items():
             part.creation.first_owner = part.creation.first_owner or scope.owner
-            self._assign(part, fixture)
+            self.assign(part, fixture)
         for fixture in {fixture for part, fixture in moved.items() if part.native}:
             remember_as_old(fixture.roots(), self.context)
 
@@ -194,7 +225,7 @@ class Monitor:
             if part.creation.composite:
                 part.creation.composite.reported = True
         self._remember_native_objects(parts)
-        self._past += [item for item in scope.tracked if item in parts]
+        self._remember(item for item in scope.tracked if item in parts)
         scope.tracked = [item for item in scope.tracked if item not in parts]
         if self.context.options.cleanup:
             self._to_undo.setdefault(scope, []).extend(reported)
@@ -224,7 +255,7 @@ class Monitor:
         finally:
             left, inner.tracked = inner.tracked, []
             for item in left:
-                self._assign(item, outer)
+                self.assign(item, outer)
             for leak in self._to_undo.pop(inner, ()):  # not yet, because the test may still use them
                 self._to_undo.setdefault(outer, []).append(leak)
                 for part in leak.parts:
@@ -250,11 +281,17 @@ class Monitor:
         scope.open, scope.roots = False, list
         self._seen_early.pop(scope, None)
         self._to_undo.pop(scope, None)
+        if not (self._seen_early or self.context.checking):
+            self._end_search()
         if scope.tracked:
             left = self._worth_keeping(scope.tracked)
             self._remember_native_objects(left)
-            self._past += left
+            self._remember(left)
             scope.tracked = []
+
+    def _remember(self, left: Iterable[Tracked]) -> None:
+        # What counts only by its total explains no later error, and there may be enough of it to push out all else.
+        self._past += [item for item in left if item.least_total is None]
 
     def add_fixture(self, scope: OwnerScope) -> None:
         """Until `remove_fixture`, what the scope's `roots` hold is this fixture's, whoever created it."""
@@ -307,7 +344,7 @@ class Monitor:
             for kind, tracker in self._trackers.items():
                 try:
                     for item in tracker.poll() if kind not in faults else ():
-                        self._assign(item, item.creation.scope)
+                        self.assign(item, item.creation.scope)
                 except Exception as error:
                     if inside_test and (came_from_signal_handler(error) or isinstance(error, RecursionError)):
                         raise
@@ -318,7 +355,7 @@ class Monitor:
         if interrupted:
             self.poll()
 
-    def _assign(self, item: Tracked, scope: OwnerScope) -> None:
+    def assign(self, item: Tracked, scope: OwnerScope) -> None:
         if owner := item.creation.first_owner:
             self._spare(item, owner)
         if scope.open:

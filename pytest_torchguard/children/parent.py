@@ -35,7 +35,7 @@ class Children:
         self._wants_children = wants_children
         folder = tempfile.mkdtemp(prefix="torchguard-children-")
         context.cleanups.callback(shutil.rmtree, folder, ignore_errors=True)
-        off = tuple(context.options.kinds_off)
+        off = (*context.options.kinds_off, "memory", "disk")  # only pytest's own process measures those
         self._options = ChildOptions(folder, context.options.root, off, 0 if "exit" in off else exit_timeout)
         self._orders = self._options.orders()
         self._family = Family(self._options.news())

@@ -16,6 +16,8 @@ _MODULES = (
     "teardown",
     "distributed",
     "checkpoint",
+    "memory",
+    "disk",
     "exit",
 )
 KINDS: dict[str, Kind] = {name: importlib.import_module(f"{__name__}.{name}").KIND for name in _MODULES}

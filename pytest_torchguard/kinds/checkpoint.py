@@ -173,8 +173,7 @@ class Checkpoints(Tracker):
 
         return wrapper
 
-    def _path_of(self, destination: Any) -> str:
-        name = destination if isinstance(destination, str) else getattr(destination, "name", None)
+    def _path_of(self, name: object) -> str:
         if isinstance(name, int):
             return self.context.system.target(name)
         if not isinstance(name, (str, os.PathLike)):
@@ -183,7 +182,9 @@ class Checkpoints(Tracker):
 
     def _begin(self, destination: Any, writer: _WriterRef) -> Callable[[bool], None] | None:
         """Journal the start of a save, in this process or a fork of it, and return what ends it."""
-        path = self._path_of(destination)
+        name = destination if isinstance(destination, str) else getattr(destination, "name", None)
+        self.context.writes.begin(name, is_checkpoint=True)
+        path = self._path_of(name)
         if not (stamp := _stamp(path)):
             return None
         pid, number, creation = unmocked.getpid(), next(self._numbers), self.context.creation()

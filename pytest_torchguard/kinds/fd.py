@@ -65,7 +65,8 @@ class Openings:
             if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 binds `open` on import
                 patches.set(accessor, "open", builtins.open)
         patches.wrap(os, "dup2", self._wrap_dup2)
-        for name in "open", "dup", "memfd_create", "eventfd", "pidfd_open":
+        patches.after("fd", os, "open", self._record_os_open, undo=unmocked.close)
+        for name in "dup", "memfd_create", "eventfd", "pidfd_open":
             patches.after("fd", os, name, lambda fd, *args, **kwargs: self._record(fd), undo=unmocked.close)
         for name in "pipe", "pipe2", "openpty":
             patches.after("fd", os, name, lambda fds, *args: self._record(*fds), undo=_close_both)
@@ -94,6 +95,8 @@ class Openings:
                 recorded[stream.fileno()] = creation, None, weakref.ref(stream)
             else:
                 context.patches.notify("fd", self._record_file, file, stream)
+            if (args or kwargs) and type(stream) in _STREAMS and stream.writable():
+                context.writes.begin(stream.name)
             return stream
 
         return wrapper
@@ -105,6 +108,13 @@ class Openings:
             self._record_wrapper(file, stream)
         else:
             self.recorded[stream.fileno()] = self._context.creation(), None, weakref.ref(stream)
+
+    def _record_os_open(
+        self, fd: int, path: object, flags: int, mode: object = None, dir_fd: int | None = None
+    ) -> None:
+        self._record(fd)
+        if flags & os.O_CREAT and dir_fd is None:
+            self._context.writes.begin(path)
 
     def _record(self, *fds: int) -> None:
         creation = self._context.creation()

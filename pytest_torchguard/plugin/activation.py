@@ -8,7 +8,7 @@ import pytest
 
 from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.model import Owner
-from pytest_torchguard.plugin.configuration import read_settings
+from pytest_torchguard.plugin.configuration import read_settings, temporary_folders
 from pytest_torchguard.plugin.guard import Guard
 from pytest_torchguard.plugin.marks import read_marks
 from pytest_torchguard.plugin.replaying import settings_for_replay
@@ -61,7 +61,13 @@ class Activation:
         if self._monitor is None and not self._faults:
             settings = self._settings
             options = TrackingOptions(
-                str(settings.root), settings.off, self.watcher.pid, not settings.report_only, settings.cleanup
+                str(settings.root),
+                settings.off,
+                self.watcher.pid,
+                not settings.report_only,
+                settings.cleanup,
+                size_threshold=int(settings.size_threshold * 2**20),
+                runner_folders=temporary_folders(self._config),
             )
             with self._faults.contained(_GUARD):
                 self._monitor = Monitor(options, self._faults)

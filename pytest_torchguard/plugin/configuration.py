@@ -2,13 +2,14 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from pytest_torchguard.plugin.options import ini_value
 from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules
-from pytest_torchguard.policy.settings import Settings, parse_seconds, parse_switch
+from pytest_torchguard.policy.settings import Settings, parse_mebibytes, parse_seconds, parse_switch
 from pytest_torchguard.system.ranks import WorldRank, this_rank
 
 
@@ -19,9 +20,9 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
     def place(name: str) -> str:
         return f"{config.inipath.name}: {name}" if config.inipath else name
 
-    def seconds(name: str) -> float:
+    def number(name: str, parse: Callable[[object, str], float] = parse_seconds) -> float:
         value = ini_value(config, f"torchguard_{name}")
-        return Settings._field_defaults[name] if value == "" else parse_seconds(value, place(f"torchguard_{name}"))
+        return Settings._field_defaults[name] if value == "" else parse(value, place(f"torchguard_{name}"))
 
     def switch(name: str) -> bool:
         in_ini = parse_switch(ini_value(config, name) or False, place(name))
@@ -64,10 +65,11 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         allow=rules("torchguard_allow"),
         warn=rules("torchguard_warn"),
         fail=rules("torchguard_fail"),
-        grace=seconds("grace"),
-        exit_timeout=seconds("exit_timeout"),
-        bisect_budget=seconds("bisect_budget"),
-        stall=seconds("stall"),
+        grace=number("grace"),
+        exit_timeout=number("exit_timeout"),
+        bisect_budget=number("bisect_budget"),
+        stall=number("stall"),
+        size_threshold=number("size_threshold", parse_mebibytes),
         rank=rank,
     )
 
@@ -76,6 +78,15 @@ def _of_rank(path: Path | None, rank: WorldRank | None) -> Path | None:
     if path is None or rank is None or path.parent == Path("/dev"):  # all ranks can write to /dev/stdout
         return path
     return path.with_name(f"{path.stem}.rank{rank.number}{path.suffix}")
+
+
+def temporary_folders(config: pytest.Config) -> list[str]:
+    """The folder from --basetemp, if it was given. An xdist worker is given a subfolder of the one that all share."""
+    given = getattr(config.option, "basetemp", None)
+    if not given:
+        return []
+    folder = config.invocation_params.dir / given
+    return [str(folder.parent if hasattr(config, "workerinput") else folder)]
 
 
 def _path(text: str, start: Path, place: str, written: bool) -> Path:

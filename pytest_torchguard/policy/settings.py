@@ -30,6 +30,8 @@ class Settings(NamedTuple):
     exit_timeout: float = 60
     bisect_budget: float = 300
     stall: float = 0
+    #: In MiB.
+    size_threshold: float = 64
     #: Set if pytest itself is one of several ranks.
     rank: WorldRank | None = None
 
@@ -51,12 +53,20 @@ class MarkOptions(NamedTuple):
 
 
 def parse_seconds(value: object, place: str) -> float:
+    return _parse_amount(value, place, "seconds", "2 or 0.5")
+
+
+def parse_mebibytes(value: object, place: str) -> float:
+    return _parse_amount(value, place, "MiB", "64 or 0.5")
+
+
+def _parse_amount(value: object, place: str, unit: str, examples: str) -> float:
     if isinstance(value, (str, int, float)) and not isinstance(value, bool):
         with contextlib.suppress(ValueError):
-            seconds = float(value.strip().strip("'\"") if isinstance(value, str) else value)
-            if seconds >= 0 and math.isfinite(seconds):
-                return seconds
-    raise BadInput(f"{place}: expected a number of seconds, 0 or more, such as 2 or 0.5, not {value!r}")
+            amount = float(value.strip().strip("'\"") if isinstance(value, str) else value)
+            if amount >= 0 and math.isfinite(amount):
+                return amount
+    raise BadInput(f"{place}: expected a number of {unit}, 0 or more, such as {examples}, not {value!r}")
 
 
 def parse_switch(value: object, place: str) -> bool:

@@ -45,6 +45,15 @@ class Backend(Protocol):
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         """The paths of the shared memory files with these prefixes that this process has not mapped."""
 
+    def resident_size(self) -> int:
+        """How many bytes of this process are in RAM."""
+
+    def mapped_size(self) -> int:
+        """The total of `mappings`, in bytes, at a small part of their cost."""
+
+    def mappings(self) -> set[bytes]:
+        """This process's address ranges, as lines of /proc/self/maps. Empty if the system does not tell."""
+
     def close(self) -> None: ...
 
 

@@ -14,6 +14,7 @@ from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, 
 
 T = TypeVar("T")
 FD_FOLDER = "/proc/self/fd"
+_SIZES_FILE = "/proc/self/statm"
 
 
 def available() -> bool:
@@ -25,17 +26,20 @@ class Linux:
 
     def __init__(self) -> None:
         self._ticks = os.sysconf("SC_CLK_TCK")
+        self._page_size = os.sysconf("SC_PAGE_SIZE")
         self._clock = time.CLOCK_BOOTTIME
         self._children_file = f"/proc/self/task/{unmocked.getpid()}/children"
-        # Every poll reads these two. Keeping them open halves its cost.
+        # Every poll reads these three. Keeping them open halves its cost.
         self._children = OwnDescriptor(self._children_file)
         self._spare = OwnDescriptor(FD_FOLDER)
+        self._sizes = OwnDescriptor(_SIZES_FILE)
         #: False once a test has closed our descriptors. Their numbers may then stand for other files.
         self._intact = True
 
     def close(self) -> None:
         self._children.close()
         self._spare.close()
+        self._sizes.close()
 
     def _read(self, reader: Callable[[str], T], path: str) -> T:
         try:
@@ -100,6 +104,20 @@ class Linux:
     def now(self) -> tuple[float, float]:
         tick = int(unmocked.clock_gettime(self._clock) * self._ticks)
         return tick, tick + 1
+
+    def _size(self, column: int) -> int:
+        is_ours = self._sizes.size() is not None
+        line = unmocked.pread(self._sizes.fd, 128, 0) if is_ours else self._read(read_file, _SIZES_FILE)
+        return int(line.split()[column]) * self._page_size
+
+    def mapped_size(self) -> int:
+        return self._size(0)
+
+    def resident_size(self) -> int:
+        return self._size(1)
+
+    def mappings(self) -> set[bytes]:
+        return set(self._read(read_file, "/proc/self/maps").split(b"\n")[:-1])
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         names = self._read(unmocked.listdir, "/dev/shm") if exists("/dev/shm") else []

@@ -21,7 +21,7 @@ _MACOS_LONGEST_PATH = 1024
 
 
 class Portable:
-    blind_spots = "orphans, prefetched batch files"
+    blind_spots = "orphans, prefetched batch files, host memory"
 
     def __init__(self) -> None:
         self._process_type = psutil.Process  # kept, because a test may replace it
@@ -104,6 +104,15 @@ class Portable:
         margin = _ROUNDING + (abs(me.started - self._started) if me else 0)
         now = unmocked.time()
         return now - margin, now + margin
+
+    def resident_size(self) -> int:
+        return self._me.memory_info().rss
+
+    def mapped_size(self) -> int:
+        return 0
+
+    def mappings(self) -> set[bytes]:
+        return set()
 
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         return []

@@ -18,9 +18,11 @@ class _Calls:
     def __init__(self) -> None:
         self.close = os.close
         self.fstat = os.fstat
+        self.getcwd = os.getcwd
         self.getpid = os.getpid
         self.kill = os.kill
         self.listdir = os.listdir
+        self.lstat = os.lstat
         self.open = os.open
         self.read = os.read
         self.readlink = os.readlink

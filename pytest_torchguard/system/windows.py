@@ -29,7 +29,7 @@ _LONGEST_PATH = 32_768
 
 
 class Windows(Portable):
-    blind_spots = "most files, pipes and sockets of native code"
+    blind_spots = "most files, pipes and sockets of native code, host memory"
 
     def __init__(self) -> None:
         super().__init__()

@@ -26,6 +26,7 @@ from pytest_torchguard.tracking.tracked import (
     OwnerScope,
     Tracked,
 )
+from pytest_torchguard.tracking.writes import Writes
 
 
 class TrackingOptions(NamedTuple):
@@ -38,6 +39,10 @@ class TrackingOptions(NamedTuple):
     hide_reported_errors: bool = True
     #: Whether `Monitor.clean_up` undoes the leaks that checks have found.
     cleanup: bool = False
+    #: How many bytes of host memory, or of temporary files, an owner may leave.
+    size_threshold: int = 64 << 20
+    #: The folders whose files the test runner manages itself.
+    runner_folders: Collection[str] = ()
 
 
 class TrackerContext:
@@ -54,6 +59,7 @@ class TrackerContext:
         self.native = NativeDescriptors(self.patches)
         #: What a tracker can't check in this process, through no fault. Each is a clause for the summary.
         self.unchecked: set[str] = set()
+        self.writes = Writes(self.patches)
         #: Run when the monitor is closed.
         self.cleanups = contextlib.ExitStack()
         self.cleanups.callback(self.system.close)

@@ -19,6 +19,13 @@ class Tracker:
         """What has appeared since the last poll. This runs twice a test, so finding nothing must be cheap."""
         return ()
 
+    def search(self) -> Iterable[Tracked]:
+        """All of its kind that no poll can see, for `assert_steady`. One resource is the same object each time."""
+        return ()
+
+    def end_search(self) -> None:
+        """The tests' own code is about to run again, after a `search` or that of a `Hint`."""
+
     def level(self) -> int:
         """The live total for the timeline. Only asked if the kind has a `timeline_title`."""
         return 0

@@ -172,6 +172,8 @@ class Tracked:
     rank = Rank.OBJECT
     #: Whether a Python object can keep it alive. False for an event or a changed setting.
     holdable = True
+    #: If set, all such resources of one owner are one finding, and only if their weights add up to this.
+    least_total: int | None = None
     #: Whether native code made it, so that there may be no handle that leads to its object.
     native = False
     #: Its path, if it is a file that native code opened.
@@ -211,6 +213,17 @@ class Tracked:
     def weight(self) -> int:
         """What this adds to the live total of its kind, in the kind's unit."""
         return 1
+
+
+class Hint(Tracked):
+    """A cheap sign that its owner has left something that only a costly search can find. It is never a finding."""
+
+    def search(self) -> list[Tracked]:
+        """Asked at each check, if the hint is still alive. It gives each resource once."""
+        raise NotImplementedError
+
+    def weight(self) -> int:
+        return 0
 
 
 class Event(Tracked):

@@ -31,8 +31,7 @@ SOURCE = """
         leak_guard.assert_steady(step)
 
     def test_grows(leak_guard):
-        files = []
-        leak_guard.assert_steady(lambda: files.append(open(__file__)), warmup=1, repeats=3)
+        leak_guard.assert_steady(lambda: KEPT.append(open(__file__)), warmup=1, repeats=3)
 
     def test_bad_repeats(leak_guard):
         with pytest.raises(ValueError, match="repeats"):

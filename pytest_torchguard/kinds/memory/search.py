@@ -1,0 +1,108 @@
+"""Finding the memory of every tensor and array in the process. It walks the whole heap, and runs no user code."""
+
+import contextlib
+import gc
+import itertools
+import mmap
+import sys
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from pytest_torchguard.tracking.handles import attributes
+from pytest_torchguard.tracking.tensors import hidden_references
+
+# How many objects have their references listed at one time. This bounds the search's own memory.
+_BATCH = 10_000
+# Read now, because the shm tracker puts a subclass in its place.
+_MMAP = mmap.mmap
+
+
+class Buffer(NamedTuple):
+    """The data of one storage, or of one array that is no view of another."""
+
+    start: int
+    size: int
+    handle: Hashable
+    #: Whether it is shared memory or an `mmap`, as far as its object tells.
+    shared: bool
+    #: A weak reference. One of these two is set.
+    storage: Any = None
+    array: weakref.ref[Any] | None = None
+
+    def alive(self) -> bool:
+        return self.array() is not None if self.array else not self.storage.expired()
+
+
+def live_buffers() -> list[Buffer]:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    heap = gc.get_objects() if torch or numpy else []
+    return [*(_storages(heap, torch) if torch else ()), *(_arrays(heap, numpy.ndarray) if numpy else ())]
+
+
+def _family(*bases: type) -> set[int]:
+    """The ids of these classes and their subclasses. Ids, because a metaclass may define `__hash__`."""
+    return {*map(id, bases), *(each for base in bases for each in _family(*type.__subclasses__(base)))}
+
+
+def _instances(objects: list[Any], family: set[int]) -> Iterator[Any]:
+    # There may be millions of objects, and this runs no Python code for any of them.
+    return itertools.compress(objects, map(family.__contains__, map(id, map(type, objects))))
+
+
+def _with_hidden_references(roots: list[object]) -> list[object]:
+    """Gradients, and what a graph has saved, have no Python object until they are asked for."""
+    found = {id(root): root for root in roots}
+    pending = list(found.values())
+    while pending:
+        item = pending.pop()
+        read = hidden_references(type(item))
+        for _, other in read(item) if read else ():
+            if id(other) not in found:
+                found[id(other)] = other
+                pending.append(other)
+    return list(found.values())
+
+
+def _storages(heap: list[object], torch: Any) -> Iterator[Buffer]:
+    native, weak = torch._C, sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
+    tensor_type, storage_type = native._TensorBase, native.StorageBase
+    scripted = [attributes(module).get("_c") for module in _instances(heap, _family(torch.jit.ScriptModule))]
+    objects = _with_hidden_references([*_instances(heap, _family(tensor_type, storage_type)), *scripted])
+    storages = list(_instances(objects, _family(storage_type)))
+    with native.DisableTorchFunction():
+        for tensor in _instances(objects, _family(tensor_type)):
+            with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage of its own
+                storages.append(tensor_type.untyped_storage(tensor))
+    for key, storage in {storage._cdata: storage for storage in storages}.items():
+        with contextlib.suppress(RuntimeError):  # a wrapper subclass has no data
+            if storage.device.type == "cpu" and (start := storage.data_ptr()):
+                yield Buffer(start, storage.nbytes(), ("storage", key), storage.is_shared(), storage=weak(storage))
+
+
+def _arrays(heap: list[object], ndarray: Any) -> Iterator[Buffer]:
+    arrays, mapped = _family(ndarray), _family(_MMAP, memoryview)
+    roots = {}
+    for array in *_instances(heap, arrays), *_unlisted(heap, ndarray):
+        while id(type(base := ndarray.base.__get__(array))) in arrays:
+            array = base
+        roots[id(array)] = array, id(type(base)) in mapped
+    for key, (array, shared) in roots.items():
+        if ndarray.flags.__get__(array).forc:  # a view made with as_strided() may claim any size
+            start = ndarray.__array_interface__.__get__(array)["data"][0]
+            yield Buffer(start, ndarray.nbytes.__get__(array), key, shared, array=weakref.ref(array))
+
+
+def _unlisted(heap: list[object], ndarray: type) -> Iterator[Any]:
+    """The collector lists no plain array, nor a dict or tuple of only such things. Their holders lead to them."""
+    wanted = {ndarray, dict, tuple}
+    seen: set[int] = set()
+    for index in range(0, len(heap), _BATCH):
+        holders = heap[index : index + _BATCH]
+        while holders:
+            held = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*holders)))
+            found = itertools.compress(held, map(wanted.__contains__, map(type, held)))
+            new = {id(each): each for each in found if id(each) not in seen}
+            seen.update(new)
+            holders = list(new.values())
+            yield from (each for each in holders if type(each) is ndarray)
