@@ -1,6 +1,7 @@
 """Print the tables of docs/performance.md and docs/comparison.md."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -40,7 +41,7 @@ def interleaved(folder, variants, rounds, measure):
 
 def ratios(source, variants, rounds, measure=run):
     with project(source) as folder:
-        run(folder, *OURS)  # fills the bytecode caches
+        measure(folder, *OURS)  # fills the bytecode caches
         results = interleaved(folder, variants, rounds, measure)
     return [spread([result[args] / result[BARE] for result in results]) for args in variants]
 
@@ -66,6 +67,22 @@ def speed(options):
         ("One test that imports torch", workloads.imports_torch()),
     ]:
         yield title, *ratios(source, [OURS], options.pairs)
+
+
+def leaks(options):
+    measure = functools.partial(run, statuses=(0, 1))
+    title = "300 tests of 10 ms beside idle threads, a third of which leak a file"
+    yield title, *ratios(workloads.leaking_beside_idle_threads(), [OURS], options.pairs, measure)
+
+
+def calls(options):
+    runs = []
+    with project(workloads.patched_calls()) as folder:
+        for _ in range(options.pairs):
+            run(folder, *OURS)
+            runs.append(json.loads((folder / "times.json").read_text()))
+    for name in runs[0]:
+        yield f"`{name}`", spread([times[name][0] / times[name][1] for times in runs])
 
 
 def off(options):
@@ -192,6 +209,8 @@ def scores(options):
 
 TABLES = {
     "speed": (speed, "Work", "Guarded ÷ bare"),
+    "leaks": (leaks, "Work", "Guarded ÷ bare"),
+    "calls": (calls, "Patched call", "With 900 descriptors open ÷ with none"),
     "off": (off, "Work", "Whole time ÷ time outside the plugin"),
     "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin", "Its full collections alone"),
     "scale": (scale, "Work", "Cost"),

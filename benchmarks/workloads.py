@@ -78,6 +78,45 @@ def leaking(count=500):
     return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
 
 
+def leaking_beside_idle_threads(count=300):
+    """Each test does about 10 ms of work, and every third one leaks a file."""
+    prelude = """
+import concurrent.futures, http.server, queue, socket, threading
+KEPT, POOL, LISTENER = [], concurrent.futures.ThreadPoolExecutor(1), socket.create_server(("127.0.0.1", 0))
+POOL.submit(int).result()
+SERVER = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+for target in LISTENER.accept, queue.SimpleQueue().get, SERVER.serve_forever:
+    threading.Thread(target=target, daemon=True).start()
+"""
+    return suite(count, "sum(range(600_000))\n    if n % 3 == 0: KEPT.append(open(__file__))", prelude)
+
+
+def patched_calls():
+    """Writes, for each call, its time with 900 descriptors open and with none."""
+    return """
+import json, mmap, os, socket, sqlite3, timeit
+
+def test_it():
+    with open(__file__, "rb") as file:
+        calls = {
+            "open": lambda: open(__file__).close(),
+            "os.open": lambda: os.close(os.open(__file__, os.O_RDONLY)),
+            "socket.socket": lambda: socket.socket().close(),
+            "mmap.mmap": lambda: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).close(),
+            "sqlite3.connect": lambda: sqlite3.connect(":memory:").close(),
+        }
+        times = {name: [] for name in calls}
+        for count in 900, 0:
+            held = [os.open(os.devnull, os.O_RDONLY) for _ in range(count)]
+            for name, call in calls.items():
+                times[name].append(min(timeit.repeat(call, number=200, repeat=5)))
+            for fd in held:
+                os.close(fd)
+    with open("times.json", "w") as file:
+        json.dump(times, file)
+"""
+
+
 def big_heap():
     """One leak, held by nothing that the search can find, among a million objects."""
     prelude = "import ctypes\nHEAP = [[n] for n in range(1_000_000)]"

@@ -1,4 +1,7 @@
-"""Fail the PyTorch test that leaks, or that breaks interpreter exit."""
+"""Fail the PyTorch test that leaks, or that breaks interpreter exit.
+
+The engine is `blame/monitor.py`. Start reading there.
+"""
 
 TYPE_CHECKING = False  # `typing` is slow to import, and the watcher must start its signal detector first
 

@@ -41,7 +41,7 @@ def split_off_accepted(
     What the baseline accepts must still have its chance to go away, or its entry would never become stale.
     """
     leaks = (leak for group in groups if (leak := group.describe(context)))
-    decided = ((leak, options.decide(_word([leak], scope, context.sources))) for leak in leaks)
+    decided = ((leak, options.decide(_finding_for([leak], scope, context.sources))) for leak in leaks)
     accepted = {leak.group: leak for leak, finding in decided if finding.accepted_by == "rule"}
     return list(accepted.values()), [group for group in groups if group not in accepted]
 
@@ -50,11 +50,11 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
     """One finding for all leaks of one sort from one line, with its verdict and with what keeps it alive."""
     alike: dict[object, list[Leak]] = collections.defaultdict(list)
     for leak in leaks:
-        alone = options.decide(_word([leak], scope, context.sources))
+        alone = options.decide(_finding_for([leak], scope, context.sources))
         alike[alone.identity, alone.accepted_by, leak.leads[0].state, leak.ended_by].append(leak)
     reported = []
     for same in alike.values():
-        worded = _word(same, scope, context.sources)
+        worded = _finding_for(same, scope, context.sources)
         finding = options.decide(worded)
         if not finding.accepted_by and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
             with context.faults.contained(_HOLDER_SEARCH):
@@ -75,7 +75,7 @@ def _find_holders(leaks: list[Leak], context: TrackerContext) -> list[Holder]:
     return holders
 
 
-def _word(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
+def _finding_for(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
     first, leads = leaks[0], [description for leak in leaks for description in leak.leads]
     kind, lead = KINDS[first.kind], leads[0]
     fix, warn_reason, holder = lead.fix or kind.advice[lead.subject], first.warn_reason or lead.warn_reason, None

@@ -46,6 +46,7 @@ _WRAPPING_MODULES = ("bz2", "gzip", "lzma", "tarfile", "wave", "zipfile")
 _DATABASE_SUFFIX = re.compile(r"-(wal|shm|journal)$")
 
 #: Its creation, its identity if that was read, and the file or socket object if it has one.
+#: A plain tuple, because each `open` makes one.
 _Opening = tuple[Creation, Identity | None, "weakref.ref[Any] | None"]
 
 
@@ -84,8 +85,9 @@ class Openings:
         always_may_warn = sys.flags.warn_default_encoding
 
         def wrapper(file: Any, *args: Any, **kwargs: Any) -> Any:
+            # `open` may warn about a missing encoding or about buffering, and that must name the caller's line.
             if always_may_warn or len(args) > 1 or (kwargs and "buffering" in kwargs):
-                stream = forward(original, file, *args, **kwargs)  # so that a warning names the caller's line
+                stream = forward(original, file, *args, **kwargs)
             else:
                 stream = original(file, *args, **kwargs)
             # `open` is the one patched call that is frequent. In the test's own function, its line is all we need.
@@ -105,7 +107,7 @@ class Openings:
         if type(stream) not in _STREAMS:
             return  # `open` was already a fake when we patched it
         if type(file) is int:
-            self._record_wrapper(file, stream)
+            self._record_object(file, stream)
         else:
             self.recorded[stream.fileno()] = self._context.creation(), None, weakref.ref(stream)
 
@@ -121,14 +123,14 @@ class Openings:
         for fd in fds:
             self.recorded[fd] = creation, file_identity(fd), None
 
-    def _record_wrapper(self, fd: int, wrapper: object) -> None:
+    def _record_object(self, fd: int, file_object: object) -> None:
         """A file or socket object has been put around a descriptor, which may have been open for long."""
         identity = file_identity(fd)
         creation, recorded_identity, _ = self.recorded.get(fd, (None, None, None))
         if creation is not None and recorded_identity == identity:
-            self.recorded[fd] = creation, identity, weakref.ref(wrapper)
+            self.recorded[fd] = creation, identity, weakref.ref(file_object)
         elif identity != self._known.get(fd) and fd > 2:
-            self.recorded[fd] = self._context.creation(), identity, weakref.ref(wrapper)
+            self.recorded[fd] = self._context.creation(), identity, weakref.ref(file_object)
 
     def _record_selector(self, result: None, selector: Any) -> None:
         self._record(selector.fileno())
@@ -138,7 +140,7 @@ class Openings:
         if opens_a_socket(creation.stack, *args, **kwargs):
             self.recorded[fd] = creation, file_identity(fd), weakref.ref(sock)
         else:
-            self._record_wrapper(fd, sock)
+            self._record_object(fd, sock)
 
     def _wrap_dup2(self, dup2: Call) -> Call:
         def wrapper(fd: int, fd2: int, inheritable: bool = True) -> Any:
@@ -181,15 +183,15 @@ class OpenDescriptor(Tracked):
         fd: int,
         creation: Creation,
         *,
-        wrapper: weakref.ref[Any] | None = None,
+        file_object: weakref.ref[Any] | None = None,
         call: NativeCall | None = None,
         warn_reason: str = "",
     ) -> None:
-        """`wrapper` is its file or socket object. `call` is set if native code opened it."""
+        """`file_object` is its file or socket object. `call` is set if native code opened it."""
         self._known = tracker.known
         self._fd = fd
         self._identity = tracker.known[fd]
-        self._wrapper = wrapper
+        self._file_object = file_object
         self.call = call
         self.native = call is not None
         self._warn_reason = warn_reason
@@ -223,7 +225,7 @@ class OpenDescriptor(Tracked):
         if any(function == "Pipe" for _, _, function in self.creation.stack):
             noun = "pipe"  # a duplex multiprocessing.Pipe is a pair of sockets
         subject = "shared_file" if self.kind == "shm" else "descriptor" if self.native else noun
-        if subject == "file" and self._wrapper is None:
+        if subject == "file" and self._file_object is None:
             subject = "raw_descriptor"
         label, prefix = (label, "") if label else (str(self._fd), "fd")
         description = Description(name, subject, noun, "still open", label, prefix, name_glob=name_glob)
@@ -235,8 +237,8 @@ class OpenDescriptor(Tracked):
 
     def handles(self) -> Iterable[Hashable]:
         yield "fd", self._fd
-        if self._wrapper is not None and (wrapper := self._wrapper()) is not None:
-            yield id(wrapper)
+        if self._file_object is not None and (file_object := self._file_object()) is not None:
+            yield id(file_object)
         elif self.call and self.call.holder:
             yield self.call.holder
         elif self.call:
@@ -250,8 +252,8 @@ class OpenDescriptor(Tracked):
             for connection in objects_with(self.call.holder):
                 connection.close()  # SQLite allows this only in the thread that has connected
                 return "closed the connection"
-        wrapper = self._wrapper() if self._wrapper else None
-        owner = next(objects_with(("fd", self._fd)), None) if wrapper is None else wrapper
+        file_object = self._file_object() if self._file_object else None
+        owner = next(objects_with(("fd", self._fd)), None) if file_object is None else file_object
         if owner is None:
             raise NotReleased("no Python object owns the descriptor, and its number may be closed again")
         if any(owner is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
@@ -322,13 +324,13 @@ class Descriptors(Tracker):
         """The descriptors whose opening was seen, and which are still open."""
         recorded = self._openings.recorded
         for fd in [*recorded, *(native.keys() - recorded.keys())]:
-            creation, recorded_identity, wrapper = recorded.pop(fd, (None, None, None))
+            creation, recorded_identity, file_object = recorded.pop(fd, (None, None, None))
             identity = file_identity(fd)
             if identity is None:
                 self.known.pop(fd, None)
-            elif creation and (identity == recorded_identity or (recorded_identity is None and _is_open(wrapper))):
+            elif creation and (identity == recorded_identity or (recorded_identity is None and _is_open(file_object))):
                 self.known[fd] = identity
-                yield OpenDescriptor(self, fd, creation, wrapper=wrapper)
+                yield OpenDescriptor(self, fd, creation, file_object=file_object)
             elif fd in native:
                 self.known[fd] = identity
                 if self._is_singleton(fd):  # as when NCCL is the first to use the GPU
@@ -405,8 +407,8 @@ class DescriptorsAndHandles(Descriptors):
         return [*super().poll(), *self._handles.poll()]
 
 
-def _is_open(wrapper: weakref.ref[Any] | None) -> bool:
-    stream = wrapper() if wrapper is not None else None
+def _is_open(file_object: weakref.ref[Any] | None) -> bool:
+    stream = file_object() if file_object is not None else None
     try:
         return stream is not None and not stream.closed
     except ValueError:  # it was detached from its buffer

@@ -2,6 +2,7 @@
 
 A test's scope runs from its set-up to the end of its teardown. It is checked when its teardown report has been made,
 because only then are other plugins done with its fixture values. So are the wider fixtures that were torn down with it.
+Until then a `ReportGate` holds back the test's passed report, so that a leak can still turn it into a failure.
 """
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
 import importlib.util
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -164,3 +165,28 @@ def test_torch_objects(suite):
     assert [each for each in result.verdicts if each[2] == "dataloader"] == [
         ("test_loader_stopped_by_a_collection", "note", "dataloader")
     ]
+
+
+@pytest.mark.torch
+def test_an_unfinished_asynchronous_save_is_told_to_wait_for_its_future(suite):
+    if metadata.version("torch").startswith("2.0."):
+        pytest.skip("torch 2.0 has no async_save")
+    suite.write("""
+        import threading, torch, torch.distributed.checkpoint as dcp
+        RESUME = threading.Event()
+
+        class Stuck(dcp.FileSystemWriter):
+            def write_data(self, *args):
+                RESUME.wait()
+                return super().write_data(*args)
+
+        def test_not_awaited(tmp_path):
+            dcp.async_save({"weight": torch.ones(1)}, storage_writer=Stuck(tmp_path), no_dist=True)
+
+        def test_awaited(tmp_path):
+            RESUME.set()
+            dcp.async_save({"weight": torch.ones(1)}, storage_writer=Stuck(tmp_path), no_dist=True).result()
+    """)
+    (finding,) = suite.guarded().findings
+    assert (finding["owner"]["name"], finding["kind"]) == ("test_it.py::test_not_awaited", "thread")
+    assert "future.result()" in finding["fix"]
