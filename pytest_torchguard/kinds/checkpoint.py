@@ -36,11 +36,15 @@ class Journal:
         if hasattr(os, "memfd_create"):
             fd = unpatched(os.memfd_create)("torchguard")
             self._file = OwnDescriptor(f"/proc/self/fd/{fd}", _APPENDING)
+            unmocked.close(fd)
         else:
             fd, path = tempfile.mkstemp(prefix="torchguard-")
-            self._file = OwnDescriptor(path, _APPENDING)
-            os.unlink(path)
-        unmocked.close(fd)
+            unmocked.close(fd)
+            if sys.platform == "win32":  # an open file can't be unlinked there, but can go when it is closed
+                self._file = OwnDescriptor(path, _APPENDING | os.O_BINARY | os.O_TEMPORARY)
+            else:
+                self._file = OwnDescriptor(path, _APPENDING)
+                os.unlink(path)
         self._read_to = 0
 
     def write(self, entry: list[Any]) -> None:
@@ -178,7 +182,7 @@ class Checkpoints(Tracker):
             return self.context.system.target(name)
         if not isinstance(name, (str, os.PathLike)):
             return ""
-        return os.path.realpath(os.fsdecode(name))
+        return os.path.realpath(os.fsdecode(name)).replace(os.sep, "/")
 
     def _begin(self, destination: Any, writer: _WriterRef) -> Callable[[bool], None] | None:
         """Journal the start of a save, in this process or a fork of it, and return what ends it."""

@@ -130,6 +130,7 @@ class Processes(Tracker):
             context.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
             context.imports.when_loaded("process", f"{package}.popen_spawn_win32", self._patch_windows_spawn)
         context.imports.when_loaded("process", "_posixsubprocess", self._patch_fork_exec)
+        context.imports.when_loaded("process", "_winapi", self._patch_create_process)
 
     def _patch_fork_server(self, popen_forkserver: Any) -> None:
         self.context.patches.after("process", popen_forkserver.Popen, "_launch", self._record_popen)
@@ -140,6 +141,10 @@ class Processes(Tracker):
     def _patch_fork_exec(self, posixsubprocess: Any) -> None:
         """multiprocessing's spawn and joblib's loky start their workers with it."""
         self.context.patches.after("process", posixsubprocess, "fork_exec", lambda pid, *args: self._record(pid))
+
+    def _patch_create_process(self, winapi: Any) -> None:
+        """The same on Windows, where the pid is the third result."""
+        self.context.patches.after("process", winapi, "CreateProcess", lambda made, *args: self._record(made[2]))
 
     def _wrap_fork(self, fork: Call) -> Call:
         notify = self.context.patches.notify

@@ -11,7 +11,9 @@ from types import FunctionType
 from pytest_torchguard.system.faults import ExplainedFault
 from pytest_torchguard.system.imports import Imports
 
+_WINDOWS = sys.platform == "win32"
 RELIED_ON = {
+    "_winapi" if _WINDOWS else "_posixsubprocess": ("CreateProcess" if _WINDOWS else "fork_exec",),
     "concurrent.futures.process": ("ProcessPoolExecutor._shutdown_thread",),
     "concurrent.futures.thread": ("ThreadPoolExecutor._shutdown", "_WorkItem.run"),
     "logging": ("FileHandler._open",),
@@ -23,8 +25,8 @@ RELIED_ON = {
     "multiprocessing.queues": ("Queue._closed", "Queue._start_thread"),
     "multiprocessing.resource_sharer": ("_ResourceSharer._start",),
     "multiprocessing.resource_tracker": ("ResourceTracker.ensure_running",),
-    "multiprocessing.shared_memory": ("_winapi" if sys.platform == "win32" else "_posixshmem.shm_open",),
-    "multiprocessing.util": ("spawnv_passfds", "_exit_function"),
+    "multiprocessing.shared_memory": ("_winapi" if _WINDOWS else "_posixshmem.shm_open",),
+    "multiprocessing.util": ("_exit_function",),
     "subprocess": ("Popen._execute_child",),
     "threading": ("_active", "_register_atexit", "_shutdown", "Condition._waiters"),
     "weakref": ("finalize._exitfunc",),

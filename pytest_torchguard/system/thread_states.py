@@ -1,8 +1,9 @@
 """What another thread is waiting for. Linux tells the system call that it is in; elsewhere its frame must do."""
 
 import enum
-import platform
+import os
 import struct
+import sys
 import threading
 from types import FrameType
 
@@ -42,7 +43,7 @@ _SYSTEM_CALLS = {
         202: "accept",
         242: "accept",
     },
-}.get(platform.machine(), {})
+}.get(os.uname().machine if sys.platform == "linux" else "", {})
 _FOREVER = 0xFFFFFFFF  # -1 milliseconds, as a C int
 _FUTEX_WAIT_UNTIL, _FUTEX_PRIVATE = 9, 128
 _SLEEP_UNTIL = [1, 1]  # CLOCK_MONOTONIC and TIMER_ABSTIME

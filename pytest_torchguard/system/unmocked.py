@@ -23,6 +23,7 @@ class _Calls:
         self.kill = os.kill
         self.listdir = os.listdir
         self.lstat = os.lstat
+        self.lseek = os.lseek
         self.open = os.open
         self.read = os.read
         self.readlink = os.readlink
@@ -40,8 +41,14 @@ class _Calls:
             self.F_GETPATH: int | None = getattr(fcntl, "F_GETPATH", None)  # only macOS has it
             self.pread = os.pread
             self.clock_gettime = time.clock_gettime
+        else:
+            self.pread = self._seek_and_read
         if hasattr(os, "waitid"):
             self.waitid = os.waitid
+
+    def _seek_and_read(self, fd: int, length: int, offset: int, /) -> bytes:
+        self.lseek(fd, offset, os.SEEK_SET)
+        return self.read(fd, length)
 
 
 unmocked = _Calls()

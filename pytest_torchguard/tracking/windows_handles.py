@@ -15,8 +15,10 @@ from pytest_torchguard.system import windows
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.sockets import address_of, opens_a_socket
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.handles import attributes
+from pytest_torchguard.tracking.globs import path_glob
+from pytest_torchguard.tracking.handles import attributes, native_handle
 from pytest_torchguard.tracking.kind import Tracker
+from pytest_torchguard.tracking.release import NotReleased, objects_with
 from pytest_torchguard.tracking.tracked import Creation, Description, Rank, Tracked
 
 __tracebackhide__ = True
@@ -36,19 +38,26 @@ class _Handle(Tracked):
         self.closed = False
 
 
-class _FileHandle(_Handle):
-    def __init__(self, number: int, creation: Creation, path: str) -> None:
+class _Database(_Handle):
+    def __init__(self, number: int, creation: Creation, path: str, connection: object) -> None:
         super().__init__(number, creation)
         self._path = path
+        self._connection = native_handle(connection)  # it can't have a weak reference
 
     def alive(self) -> bool:
         return not self.closed and windows.path_of_handle(self.number) == self._path
 
     def describe(self) -> Description:
-        return Description(self._path, "descriptor", "file", "still open", self._path)
+        return Description(self._path, "descriptor", "file", "still open", self._path, name_glob=path_glob(self._path))
 
     def handles(self) -> Iterable[Hashable]:
-        return [("name", self._path), ("name", self._path.replace("/", "\\"))]
+        return [self._connection]
+
+    def release(self) -> str:
+        for connection in objects_with(self._connection):
+            connection.close()
+            return "closed the connection"
+        raise NotReleased("no Python object owns the handle")
 
 
 class _Channel(_Handle):
@@ -74,12 +83,19 @@ class _Channel(_Handle):
         return next((address_of(each) for each in self._open_wrappers() if _is_socket(each)), "")
 
     def describe(self) -> Description:
+        noun = self._noun
         if address := self.address():
-            return Description(address, "socket", "socket", "still open", address)
-        return Description(self._noun, self._noun, self._noun, "still open", str(self.number), "handle")
+            return Description(address, noun, noun, "still open", address, name_glob=f"{address.rpartition(':')[0]}:*")
+        return Description(noun, noun, noun, "still open", str(self.number), "handle", name_glob=noun)
 
     def handles(self) -> Iterable[Hashable]:
         return [id(wrapper) for wrapper in self._open_wrappers()] or [("number", self.number)]
+
+    def release(self) -> str:
+        for wrapper in self._open_wrappers():
+            wrapper.close()
+            return "closed it"
+        raise NotReleased("no Python object owns the handle, and its number may be closed again")
 
 
 def _is_socket(wrapper: object) -> bool:
@@ -155,15 +171,16 @@ class Handles(Tracker):
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 before = notify("fd", windows.handles_without_descriptor)
                 connection = forward(connect, *args, **kwargs)
-                notify("fd", self._record_new_files, before)
+                notify("fd", self._record_database, connection, before)
                 return connection
 
             return wrapper
 
         self.context.patches.wrap(sqlite3, "connect", wrap_connect)
+        self.context.patches.set(sqlite3.dbapi2, "connect", sqlite3.connect)
 
-    def _record_new_files(self, before: set[int]) -> None:
+    def _record_database(self, connection: object, before: set[int]) -> None:
         for number in windows.handles_without_descriptor() - before:
             path = windows.path_of_handle(number)
             if path and not path.lower().endswith(_SYSTEM_FILES):
-                self._add(_FileHandle(number, self.context.creation(), path))
+                self._add(_Database(number, self.context.creation(), path, connection))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.globs import name_glob, path_glob
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import Creation, Description, Rank, Tracked
 
 __tracebackhide__ = True
@@ -29,7 +31,7 @@ class MappedFile(Tracked):
         return not getattr(self._mapping(), "closed", True)
 
     def describe(self) -> Description:
-        return Description(self._path, "descriptor", "file", "still open", self._path)
+        return Description(self._path, "descriptor", "file", "still open", self._path, name_glob=path_glob(self._path))
 
     def handles(self) -> Iterable[Hashable]:
         return [id(self._mapping())] if self.alive() else []
@@ -54,7 +56,9 @@ class Segment(Tracked):
         return self.needs_unlink or self._is_open()
 
     def describe(self) -> Description:
-        description = Description(self._name, "shared_memory", "shared memory segment", "still open", self._name)
+        name = self._name
+        glob = "wnsm_*" if name.startswith("wnsm_") else name_glob(name)
+        description = Description(name, "shared_memory", "shared memory segment", "still open", name, name_glob=glob)
         if self._is_open():
             return description
         details = (("elsewhere", "Windows frees a closed segment, but Linux and macOS keep it until unlink()"),)
@@ -69,6 +73,12 @@ class Segment(Tracked):
         yield "name", self._name
         if (block := self._block()) is not None:
             yield id(block)
+
+    def release(self) -> str:
+        if self._is_open():
+            raise NotReleased("Windows frees it only when it is closed, and an array may still point into it")
+        self.needs_unlink = False
+        return "Windows had freed it already"
 
 
 def patch_shared_memory(context: TrackerContext, add: Callable[[Tracked], None], module: Any) -> None:

@@ -1,5 +1,6 @@
 """The same tests get the same verdicts and the same baseline on every system and every Python."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ BASELINE = HERE.parent / "samples/baseline-any-system.txt"
 
 def test_verdicts(suite, mode):
     suite.check_scenario("any_system", *mode)
+
+
+@pytest.mark.torch
+@pytest.mark.skipif(sys.platform == "linux", reason="the other scenarios cover this, and much more")
+def test_verdicts_with_torch(suite):
+    suite.check_scenario("any_system_torch")
 
 
 @pytest.mark.linux
