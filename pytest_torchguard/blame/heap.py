@@ -8,7 +8,7 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_torchguard.tracking.handles import Reader, Readers, attributes, class_attributes, is_handle
 from pytest_torchguard.tracking.tensors import GRAPH, HiddenReferences, hidden_references, is_part_of_compiler
@@ -58,13 +58,23 @@ def _in_array(array: object) -> Iterable[object]:
     return [*gc.get_referents(array), sys.modules["numpy"].ndarray.base.__get__(array)]
 
 
+class _Hidden(NamedTuple):
+    """An object that a walk has reached by a tensor's hidden reference."""
+
+    #: Many are made as they are read. They are kept alive, so that no id is used twice.
+    value: object
+    #: If the user has no name for it, the last object on the way that has one. A graph can be very deep.
+    shown_as: object | None
+
+
 def _with_hidden(
-    read: HiddenReferences, noted: dict[int, tuple[str, object]], met: Collection[int], item: object
+    read: HiddenReferences, noted: dict[int, _Hidden], met: Collection[int], item: object
 ) -> Iterator[object]:
     # A generator, so that nothing is read unless the walk gets this far.
+    shown_as = noted[id(item)].shown_as if id(item) in noted else None
     for name, value in read(item):
         if value is not None and id(value) not in met:
-            noted[id(value)] = name, value
+            noted[id(value)] = _Hidden(value, item if shown_as is None and not name else shown_as)
             yield value
     yield from gc.get_referents(item)
 
@@ -86,8 +96,7 @@ class Walk:
         self.parents: dict[int, object] = {}
         self.other_parents: dict[int, list[object]] = collections.defaultdict(list)
         self._wants_memory = any(is_handle(handle, "address", "storage") for handle in wanted)
-        #: What it reached by a tensor's hidden reference, with that one's name. Kept alive, so no id is used twice.
-        self._hidden: dict[int, tuple[str, object]] = {}
+        self._hidden: dict[int, _Hidden] = {}
 
     def expander(self, cls: type) -> Expander:
         """How to list what an object of this type refers to."""
@@ -152,9 +161,11 @@ class Walk:
         """
         chain = [item]
         while (parent := self.parents[id(chain[-1])]) is not None:
-            if id(chain[-1]) in self._hidden and not self._hidden[id(chain[-1])][0]:
-                chain.clear()
-            chain.append(parent)
+            hidden = self._hidden.get(id(chain[-1]))
+            if hidden and hidden.shown_as is not None:
+                chain = [hidden.shown_as]
+            else:
+                chain.append(parent)
         return chain[::-1]
 
     def outermost_tensor(self, tensor: object) -> object:

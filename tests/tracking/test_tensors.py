@@ -60,6 +60,14 @@ SOURCE = """
         weight = leaf()
         assert holds(weight.sum() + 1, address(weight))
 
+    def test_chain_ends_at_the_graph():
+        weight = leaf()
+        loss = weight.sum() + 1 + 1
+        walk = Walk({address(weight)}, 1000, class_data=False)
+        [(_, found)] = walk.matches([[loss]])
+        assert [step.text for step in follow(walk.chain_to(found))] == ["[0]", ".grad_fn"]
+        assert walk.outermost_tensor(found) is loss
+
     @SAVED
     def test_saved_tensors_until_backward():
         hidden = leaf() * 2

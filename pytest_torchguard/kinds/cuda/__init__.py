@@ -28,7 +28,7 @@ class Cuda(Tracker):
         # Taken now, because tests mock these functions to pretend that there are GPUs.
         self._is_initialized = torch.cuda.is_initialized
         current_device = Description("device", "device", "the current CUDA device", action="set")
-        self._device = Setting("cuda", current_device, torch.cuda.current_device, 0)
+        self._device = Setting("cuda", current_device, torch.cuda.current_device, 0, restore=torch.cuda.set_device)
         self._device.watch_setter(context, torch.cuda, "set_device")
         self._contexts = Contexts(context, torch)
         self._streams = Streams(context, torch)

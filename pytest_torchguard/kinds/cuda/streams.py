@@ -1,11 +1,13 @@
 """What a test can leave on a stream: another current stream, an open graph capture, or a kernel's error."""
 
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.settings import Setting
 from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
 
@@ -30,6 +32,14 @@ class OpenCapture(Tracked):
 
     def handles(self) -> Iterable[int]:
         return [] if self.graph() is None else [id(self.graph())]
+
+    def release(self) -> str:
+        graph: Any = self.graph()
+        if graph is None:
+            raise NotReleased("its CUDAGraph has been dropped")
+        with sys.modules["torch"].cuda.stream(self.stream):
+            graph.capture_end()
+        return "ended the capture"
 
 
 class Streams:
@@ -75,11 +85,18 @@ class Streams:
         return found
 
     def _watch_current_stream(self, device: int) -> Setting:
-        def read() -> str:
-            stream = self._current_stream(device).cuda_stream
-            return f"{stream:#x}" if stream else "the default"
+        def restore(stream: object) -> None:
+            with self._cuda.device(device):  # set_stream() also changes the current device
+                self._cuda.set_stream(stream)
 
-        return Setting("cuda", Description("stream", "stream", f"the stream of cuda:{device}"), read, "the default")
+        return Setting(
+            "cuda",
+            Description("stream", "stream", f"the stream of cuda:{device}"),
+            lambda: self._current_stream(device),
+            self._cuda.default_stream(device),
+            restore=restore,
+            plain=lambda stream: f"{stream.cuda_stream:#x}" if stream.cuda_stream else "the default",
+        )
 
     def _is_capturing(self, stream: Any) -> bool:
         try:

@@ -32,7 +32,7 @@ def test_scenario(on_cuda, mode):
     assert "assert_steady" in finding_of(result, "test_native_code_keeps_it")["fix"]
 
 
-def test_open_capture(on_cuda):
+def test_open_capture_and_clean_up(on_cuda):
     on_cuda.write("""
         import pytest, torch
         GRAPHS = []
@@ -53,9 +53,18 @@ def test_open_capture(on_cuda):
             with pytest.raises(RuntimeError, match="same stream"):
                 GRAPHS[-1].capture_end()
 
-        def test_after(): pass
+        def test_leaves_stream_and_device():
+            torch.cuda.set_stream(torch.cuda.Stream())
+            torch.cuda.set_device(torch.cuda.device_count() - 1)
+
+        def test_after():
+            torch.cuda.synchronize()  # an open capture forbids this
+            assert torch.cuda.current_device() == 0
+            assert torch.cuda.current_stream() == torch.cuda.default_stream()
     """)
-    assert on_cuda.guarded().verdicts == [("test_ended_on_the_wrong_stream", "fail", "cuda")]
+    result = on_cuda.guarded("--torchguard-cleanup")
+    assert result.junit("failure") == ["test_ended_on_the_wrong_stream", "test_leaves_stream_and_device"]
+    assert finding_of(result, "test_ended_on_the_wrong_stream")["subject"] == "capture"
 
 
 def test_what_torch_keeps_fails_nothing(on_cuda):
