@@ -5,6 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access, Family, Snapshot
+from pytest_torchguard.system.dict_version import write_counter
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.values import identity
@@ -60,11 +61,18 @@ class Functions(Family):
         for name in _NAMESPACES:
             if (owner := _look_up(self.module, name)) is not None:
                 self._owners[f"torch.{name}"] = owner
-        self._snapshots = [(name, vars(owner), Snapshot(vars(owner))) for name, owner in self._owners.items()]
+        self._snapshots = {name: Snapshot(vars(owner)) for name, owner in self._owners.items()}
+        # To look at all their thousands of attributes would double the cost of a poll.
+        counters = (write_counter(vars(owner)) for owner in self._owners.values())
+        self._counters = [counter for counter in counters if counter is not None]
+        self._counts: list[int] = []
 
     def touched(self) -> Iterable[tuple[Any, object]]:
-        for place, attributes, snapshot in self._snapshots:
-            for name, previous in snapshot.update(attributes):
+        before, self._counts = self._counts, [counter.value for counter in self._counters]
+        if self._counters and self._counts == before:
+            return
+        for place, owner in self._owners.items():
+            for name, previous in self._snapshots[place].update(vars(owner)):
                 key = place, name
                 previous = self._inherited(key) if previous is None else previous
                 # What is new, or was never a function, replaces nothing.
