@@ -8,8 +8,11 @@ LIBRARY = """
     import os
     CACHE = "SHARDS_CACHE"
 
-    def first_use(seed):
-        os.environ.setdefault(CACHE, os.getcwd())
+    def first_use(folder):
+        os.environ.setdefault(CACHE, folder)
+        os.environ["SHARDS_READY"] = "yes"
+
+    def seed_everything(seed):
         os.environ["SHARDS_SEED"] = str(seed)
 
     def launch():
@@ -68,12 +71,12 @@ def test_who_is_blamed_for_a_variable(suite):
         os.environ["AT_IMPORT"] = "1"
 
         def test_first_use():
-            shards.first_use(1)
+            shards.first_use(os.getcwd())
             with mock.patch.dict(os.environ):  # this sets every variable again as it ends
                 pass
 
-        def test_second_value():
-            shards.first_use(2)
+        def test_value_given_to_a_library():
+            shards.seed_everything(2)
 
         def test_launcher_variable():
             shards.launch()
@@ -118,7 +121,7 @@ def test_who_is_blamed_for_a_variable(suite):
         ("test_removes_what_an_import_set", "env.AT_IMPORT"),
         ("test_removes_what_the_fixture_set", "env.MODE"),
         ("test_second_port", "env.PORT"),
-        ("test_second_value", "env.SHARDS_SEED"),
+        ("test_value_given_to_a_library", "env.SHARDS_SEED"),
     ]
 
 

@@ -47,14 +47,17 @@ class Family:
         #: Where each member was set since the last poll, if the setter is patched.
         self.set_at: dict[Any, Creation] = {}
         self._description = description
-        self._settings: dict[Hashable, Setting] = {}
+        self.settings: dict[Hashable, Setting] = {}
         self.start()
 
     def start(self) -> None:
         """Note what is there already, and patch the setters."""
 
     def touched(self) -> Iterable[tuple[Any, object]]:
-        """The key and the previous value of each member that may have changed since the last call."""
+        """The key and the previous value of each member that may have changed since the last call.
+
+        That value is only used for a member that has no setting yet.
+        """
         raise NotImplementedError
 
     def access(self, key: Any) -> Access:
@@ -70,13 +73,13 @@ class Family:
     def poll(self, scope: OwnerScope) -> list[Tracked]:
         changes: list[Tracked] = []
         for key, previous in self.touched():
-            if key not in self._settings:
-                self._settings[key] = self.access(key).setting(self.describe(key), previous)
-            setting = self._settings[key]
+            if key not in self.settings:
+                self.settings[key] = self.access(key).setting(self.describe(key), previous)
+            setting = self.settings[key]
             setting.set_at = self.set_at.get(key)
             exempt = setting.set_at is not None and setting.set_at.scope is UNOWNED
             changes += setting.poll(UNOWNED if exempt or self.is_first_use(key) else scope)
-        self.set_at.clear()
+            self.set_at.pop(key, None)
         return changes
 
     def describe(self, key: Any) -> Description:

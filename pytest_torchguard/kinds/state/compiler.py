@@ -1,7 +1,8 @@
 """The configuration of dynamo, inductor and their kin. Each is a module with hundreds of options."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,20 +22,26 @@ class Options(Family):
     def start(self) -> None:
         # The public getter may warn, import a module, or store a copy of the default.
         self._entries: dict[str, Any] = self.module._config
-        self._unset = getattr(sys.modules.get("torch.utils._config_module"), "_UNSET_SENTINEL", None)
+        self._unset = getattr(sys.modules.get("torch.utils._config_module"), "_UNSET_SENTINEL", object())
         self._last = {name: copied(self._read(name)) for name in self._entries}
         self._mutable = [name for name, value in self._last.items() if type(value) in (list, dict, set)]
+        self._stored_getters = list(map(self._getter_of_stored, self._mutable))
+        self._stored: list[object] = []
         self.context.patches.wrap(type(self.module), "__setattr__", self._wrap_setter)
 
-    def _read(self, name: str) -> object:
-        entry = self._entries.get(name)
+    def _getter_of_stored(self, name: str) -> Callable[[], object]:
+        entry = self._entries[name]
         if not hasattr(entry, "user_override"):  # before torch 2.6, the entry is the value
-            return entry
-        value = entry.user_override  # type: ignore[union-attr]
-        value = value.get() if type(value) is ContextVar else value
+            return functools.partial(self._entries.get, name)
+        if type(entry.user_override) is ContextVar:
+            return entry.user_override.get
+        return functools.partial(getattr, entry, "user_override")
+
+    def _read(self, name: str) -> object:
+        entry, value = self._entries[name], self._getter_of_stored(name)()
         if value is self._unset:
             value = getattr(entry, "env_value_default", self._unset)
-        return entry.default if value is self._unset else value  # type: ignore[union-attr]
+        return entry.default if value is self._unset else value
 
     def _wrap_setter(self, setter: Call) -> Call:
         def wrapper(module: object, name: str, value: object) -> None:
@@ -48,6 +55,10 @@ class Options(Family):
         self.set_at[name] = self.context.creation()
 
     def touched(self) -> Iterable[tuple[str, object]]:
+        stored = [get() for get in self._stored_getters]
+        if stored == self._stored and not self.set_at:
+            return ()
+        self._stored = copied(stored)
         last, read = self._last, self._read
         names = {*self.set_at, *(name for name in self._mutable if read(name) != last[name])}
         touched = [(name, last[name]) for name in sorted(names)]

@@ -15,8 +15,10 @@ def _default_device_mode(torch: Any) -> Any:
 
 
 def default_device(torch: Any) -> Access:
+    any_modes = torch._C._len_torch_function_stack
+
     def read() -> object:
-        return getattr(_default_device_mode(torch), "device", None)
+        return getattr(_default_device_mode(torch), "device", None) if any_modes() else None
 
     # Restoring "cpu" in place of None would leave a mode on the stack.
     return Access(read, torch.set_default_device, lambda device: str(device or "cpu"))
@@ -75,8 +77,14 @@ def autocast(torch: Any) -> Access:
         deeper()  # it has no getter
         return int(shallower())
 
-    def read() -> _Autocast:
+    def read_all() -> _Autocast:
         return _Autocast(tuple(map(is_on, devices)), tuple(map(dtype_of, devices)), depth(), caches())
+
+    any_is_on = native._is_any_autocast_enabled
+    off = read_all()._replace(enabled=(False,) * len(devices), depth=0)
+
+    def read() -> _Autocast:
+        return read_all() if any_is_on() or depth() else off
 
     def restore(value: _Autocast) -> None:
         for device, enabled, dtype in zip(devices, value.enabled, value.dtypes, strict=True):
@@ -88,6 +96,8 @@ def autocast(torch: Any) -> Access:
         native.clear_autocast_cache()
 
     def plain(value: _Autocast) -> str:
+        if value is off:
+            return "off"
         states = zip(devices, value.enabled, value.dtypes, strict=True)
         text = " and ".join(f"{dtype} on {device}" for device, enabled, dtype in states if enabled) or "off"
         return f"{text} (blocks open: {value.depth})" if value.depth > any(value.enabled) else text

@@ -1,5 +1,7 @@
 """The precision of float32 arithmetic. torch has an older and a newer set of flags for it, which act on each other."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,7 @@ Flags = dict[str, object]
 
 def precision(torch: Any) -> Access:
     flags = _Precision(torch)
-    return Access(flags.read, flags.restore, _plain, _wording)
+    return Access(flags.read, flags.restore, functools.cache(flags.plain), _wording)
 
 
 class _Precision:
@@ -43,11 +45,19 @@ class _Precision:
         if torch.__version__.startswith("2.9."):  # it warns when an older flag is read
             self._older = {}
 
-    def read(self) -> Flags:
-        older = {name: _unless_mixed(get) for name, (get, _) in self._older.items()}
-        return older | {name: self._get(*key) for name, key in self._newer.items()}
+    def read(self) -> tuple[object, ...]:
+        older = [_unless_mixed(get) for get, _ in self._older.values()]
+        return *older, *itertools.starmap(self._get, self._newer.values())
 
-    def restore(self, flags: Flags) -> None:
+    def _by_name(self, values: tuple[object, ...]) -> Flags:
+        return dict(zip([*self._older, *self._newer], values, strict=True))
+
+    def plain(self, values: tuple[object, ...]) -> Flags:
+        # Putting "highest" back turns "none" into "ieee", which means the same.
+        return self._by_name(tuple("ieee" if value == "none" else value for value in values))
+
+    def restore(self, values: tuple[object, ...]) -> None:
+        flags = self._by_name(values)
         # The older setters overwrite the specific flags, and the older getters depend on the general ones.
         self._restore_newer(flags, _GENERAL)
         for name, (get, put) in self._older.items():
@@ -67,11 +77,6 @@ def _unless_mixed(get: Callable[[], object]) -> object:
         return get()
     except RuntimeError:  # the newer flags are in use, and contradict this one
         return None
-
-
-def _plain(flags: Flags) -> Flags:
-    # Putting "highest" back turns "none" into "ieee", which means the same.
-    return {name: "ieee" if value == "none" else value for name, value in flags.items()}
 
 
 def _wording(before: Flags, after: Flags) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from pytest_torchguard.kinds.state.access import Access, Family, Snapshot
+from pytest_torchguard.kinds.state.access import Access, Family
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.tracked import Description
@@ -25,61 +25,52 @@ class Variables(Family):
     """A value may be a secret, so only its hash is remembered."""
 
     def start(self) -> None:
-        self._environ = environ = self.module.environ
-        # The public mapping decodes every entry on each look, which takes twenty times as long.
-        self._data: dict[Any, object] = environ._data
-        self._current_test = environ.encodekey(_CURRENT_TEST)
-        self._snapshot = Snapshot(self._entries())
+        self._environ = environ = self.module.environ  # a test may put a plain dict in its place
+        self._at_start = dict(environ)
         #: The hash of the first value that a library has set for itself.
-        self._first_use: dict[Any, int] = {}
+        self._first_use: dict[str, int] = {}
         self.context.patches.after("state", type(environ), "__setitem__", self._was_set)
         self.context.patches.after("state", type(environ), "__delitem__", self._was_set)
 
-    def _entries(self) -> dict[Any, object]:
-        entries = self._data.copy()
-        entries.pop(self._current_test, None)
-        return entries
-
-    def _was_set(self, result: None, environ: Any, name: Any, *value: object) -> None:
-        if name == _CURRENT_TEST:
+    def _was_set(self, result: None, environ: Any, key: str | bytes, *value: object) -> None:
+        if key == _CURRENT_TEST:
             return
-        key = environ.encodekey(name)
-        self.set_at[key] = self.context.creation()
-        if value and name not in _LAUNCHER_VARIABLES and self._is_own_variable(name, sys._getframe()):
-            self._first_use.setdefault(key, hash(self._data.get(key)))
+        name = self._environ.decodekey(environ.encodekey(key))  # it may be os.environb, and Windows has one case
+        self.set_at[name] = self.context.creation()
+        if value and name not in _LAUNCHER_VARIABLES and self._is_for_itself(name, value[0], sys._getframe()):
+            self._first_use.setdefault(name, hash(self._environ.get(name)))
 
-    def _is_own_variable(self, name: str, frame: FrameType) -> bool:
-        """Whether a library is setting a variable whose name is in its own source, and not one that it was given."""
-        sources = self.context.sources
+    def _is_for_itself(self, name: str, value: object, frame: FrameType) -> bool:
+        """Whether a library is setting this of its own accord. `seed_everything(42)` only acts for its caller."""
+        sources, only_a_default = self.context.sources, False
         while frame.f_back and (
             sources.code_origin(frame.f_code.co_filename) is CodeOrigin.PLUGIN
             or frame.f_globals.get("__name__") in ("os", "collections.abc")
         ):
+            only_a_default |= frame.f_code.co_name == "setdefault"
             frame = frame.f_back
-        if sources.code_origin(frame.f_code.co_filename) is CodeOrigin.USER:
+        code, origin = frame.f_code, sources.code_origin(frame.f_code.co_filename)
+        if origin is CodeOrigin.USER or not _spells(frame, name):
             return False
-        return _spells(name, [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)])
+        parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self", "cls"}
+        return origin is CodeOrigin.PLATFORM or only_a_default or not parameters or _spells(frame, value)
 
-    def touched(self) -> Iterable[tuple[Any, object]]:
-        return self._snapshot.update(self._entries())
-
-    def label(self, key: Any) -> str:
-        return str(self._environ.decodekey(key))
+    def touched(self) -> Iterable[tuple[str, object]]:
+        # From its first change on, a variable's setting knows its value.
+        return [(name, self._at_start.pop(name, None)) for name in list(self.set_at)]
 
     def describe(self, key: Any) -> Description:
         return super().describe(key)._replace(secret=True)
 
-    def is_first_use(self, key: Any) -> bool:
-        return key in self._data and self._first_use.get(key) == hash(self._data[key])
+    def is_first_use(self, key: str) -> bool:
+        return key in self._environ and self._first_use.get(key) == hash(self._environ[key])
 
-    def access(self, key: Any) -> Access:
-        environ, name = self._environ, self.label(key)
-
-        def restore(value: object) -> None:
+    def access(self, key: str) -> Access:
+        def restore(value: str | None) -> None:
             if value is None:
-                del environ[name]
+                del self._environ[key]
             else:
-                environ[name] = environ.decodevalue(value)
+                self._environ[key] = value
 
         def wording(before: int | None, after: int | None) -> str:
             if before is None:
@@ -87,13 +78,16 @@ class Variables(Family):
             return f"was {'removed' if after is None else 'changed'} and not put back"
 
         return Access(
-            lambda: self._data.get(key), restore, lambda value: None if value is None else hash(value), wording
+            lambda: self._environ.get(key), restore, lambda value: None if value is None else hash(value), wording
         )
 
 
-def _spells(name: str, constants: Iterable[object]) -> bool:
-    texts = (each for value in constants for each in (value if type(value) in (tuple, list, dict) else [value]))  # type: ignore[attr-defined]
-    return any(type(text) is str and text == name for text in texts)
+def _spells(frame: FrameType, text: object) -> bool:
+    """Whether the function has this text as a literal, or names a constant that has it."""
+    values: list[Any] = [*frame.f_code.co_consts, *map(frame.f_globals.get, frame.f_code.co_names)]
+    values += [each for value in values if type(value) in (tuple, list, dict) for each in value]
+    values += [each for value in values if type(value) is dict for each in value.values()]
+    return any(type(value) is str and value == text for value in values)
 
 
 def folder(module: Any) -> Access:
@@ -110,24 +104,22 @@ def folder(module: Any) -> Access:
 
 class SignalHandlers(Family):
     def start(self) -> None:
-        signal = self.module
-        # The public functions convert each handler to an enum, which takes twenty times as long.
-        self._get, self._set = signal._signal.getsignal, signal._signal.signal
-        self._numbers = sorted(map(int, signal.valid_signals() & set(signal.Signals)))
-        self._snapshot = Snapshot(self._entries())
-        self.context.patches.after("state", signal, "signal", self._was_set)
+        # `signal.signal` calls this one, even if a test has bound that by `from signal import signal`.
+        native = self.module._signal
+        self._get = native.getsignal
+        self._replaced: dict[int, object] = {}
+        self.context.patches.after("state", native, "signal", self._was_set)
 
-    def _entries(self) -> dict[int, object]:
-        return dict(zip(self._numbers, map(self._get, self._numbers), strict=True))
-
-    def _was_set(self, previous: object, signalnum: int, handler: object) -> None:
-        self.set_at[int(signalnum)] = self.context.creation()
+    def _was_set(self, previous: object, number: int, handler: object) -> None:
+        self.set_at[number] = self.context.creation()
+        if number not in self.settings:
+            self._replaced.setdefault(number, previous)
 
     def touched(self) -> Iterable[tuple[int, object]]:
-        return self._snapshot.update(self._entries())
+        return [(number, self._replaced.pop(number, None)) for number in list(self.set_at)]
 
     def label(self, key: int) -> str:
-        return str(self.module.Signals(key).name)
+        return next((str(each.name) for each in self.module.Signals if each == key), str(key))
 
     def access(self, key: int) -> Access:
         def plain(handler: object) -> object:
@@ -135,7 +127,7 @@ class SignalHandlers(Family):
                 return self.module.Handlers(handler).name
             return "a native handler" if handler is None else comparable(handler)
 
-        return Access(lambda: self._get(key), lambda handler: self._set(key, handler), plain)
+        return Access(lambda: self._get(key), lambda handler: self.module._signal.signal(key, handler), plain)
 
 
 def fd_limit(resource: Any) -> Access:

@@ -27,7 +27,7 @@ class Hooks(Family):
         self._snapshot = Snapshot(self._entries())
 
     def _entries(self) -> dict[tuple[str, int], object]:
-        registries = self._registries.items()
+        registries = self._registries.items() if any(self._registries.values()) else ()
         return {(name, number): hook for name, hooks in registries for number, hook in list(hooks.items())}
 
     def touched(self) -> Iterable[tuple[Any, object]]:
@@ -76,7 +76,7 @@ class Functions(Family):
                 key = place, name
                 previous = self._inherited(key) if previous is None else previous
                 # What is new, or was never a function, replaces nothing.
-                if callable(previous) or key in self._settings:
+                if callable(previous) or key in self.settings:
                     yield key, previous
 
     def _inherited(self, key: tuple[str, str]) -> object:
