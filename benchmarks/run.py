@@ -96,6 +96,20 @@ def off(options):
     yield "Installed and off", spread(shares, 3)
 
 
+def children(options):
+    """With `--suite`, a real project's multi-process tests."""
+    guarded = (*OURS, "--torchguard-children")
+    yield "Two spawned ranks that all-reduce", *ratios(workloads.spawned_ranks(), [guarded], options.pairs)
+    yield "200 tasks in a pool of two ranks", *ratios(workloads.pooled_ranks(), [guarded], options.pairs)
+    if options.suite:
+
+        def measure(folder, *args):
+            return run(folder, *args, *shlex.split(options.suite_args), statuses=(0, 1))
+
+        pairs = interleaved(options.suite, [guarded], options.pairs, measure)
+        yield f"Tests in {options.suite.name}", spread([pair[guarded] / pair[BARE] for pair in pairs])
+
+
 def real(options):
     if not options.suite:
         return
@@ -213,6 +227,7 @@ TABLES = {
     "calls": (calls, "Patched call", "With 900 descriptors open ÷ with none"),
     "off": (off, "Work", "Whole time ÷ time outside the plugin"),
     "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin", "Its full collections alone"),
+    "children": (children, "Work", "With children guarded ÷ bare"),
     "scale": (scale, "Work", "Cost"),
     "cuda": (cuda, "Work", "The guard's time for each test ÷ one raw snapshot"),
     "others": (others, "Tests", *CHECKERS),
@@ -225,7 +240,7 @@ def main():
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default: all")
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--tests", type=int, default=50, help="tests for the table of other checkers")
-    parser.add_argument("--suite", type=Path, help="the folder of a real project, for the table `real`")
+    parser.add_argument("--suite", type=Path, help="the folder of a real project, for the tables `real` and `children`")
     parser.add_argument("--suite-args", default="", help="its pytest arguments")
     options = parser.parse_args()
     if unknown := set(options.tables) - TABLES.keys():

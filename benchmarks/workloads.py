@@ -74,6 +74,45 @@ def test_it(n, batch):
 """
 
 
+
+
+RANKS = """
+import os, torch, torch.distributed as dist, torch.multiprocessing as mp
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+def join_group(rank, folder):
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+
+def all_reduce():
+    dist.all_reduce(torch.ones(1000))
+"""
+
+
+def spawned_ranks():
+    return f"""{RANKS}
+def rank_main(rank, folder):
+    join_group(rank, folder)
+    all_reduce()
+    dist.destroy_process_group()
+
+def test_it(tmp_path):
+    mp.spawn(rank_main, (tmp_path,), nprocs=2)
+"""
+
+
+def pooled_ranks(count=200):
+    prelude = f"""{RANKS}
+@pytest.fixture(scope="session", autouse=True)
+def ranks(tmp_path_factory):
+    global POOL
+    with mp.get_context("spawn").Pool(2) as POOL:
+        folder = tmp_path_factory.mktemp("ranks")
+        POOL.starmap(join_group, [(0, folder), (1, folder)], chunksize=1)
+        yield
+"""
+    return suite(count, "POOL.starmap(all_reduce, [(), ()], chunksize=1)", prelude)
+
+
 def leaking(count=500):
     return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
 

@@ -36,7 +36,7 @@ from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.ranks import rank_in
 from pytest_torchguard.system.source_files import CodeOrigin
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackingOptions
 from pytest_torchguard.tracking.tracked import OwnerScope
 
@@ -44,12 +44,23 @@ from pytest_torchguard.tracking.tracked import OwnerScope
 _KINDS_AT_EXIT = ("distributed", "shm")
 
 
-def guard_new_interpreter(ticket: str, is_script: bool) -> None:
+def guard_new_interpreter(ticket: str, is_script: bool, loaded_before: set[str]) -> None:
     guard = ChildGuard(Ticket.decode(ticket))
     if is_script:
         guard.watch_script()
+        _make_way_for_local_modules(set(sys.modules) - loaded_before)
     else:
         guard.await_process()
+
+
+def _make_way_for_local_modules(ours: set[str]) -> None:
+    """A script's own `queue.py` hides the standard one, unless that has been imported already, as we have done."""
+    script = sys.argv[0]
+    folder = os.curdir if script in ("", "-", "-c", "-m") else os.path.dirname(os.path.realpath(script))
+    for name in ours:
+        path = os.path.join(folder, name.partition(".")[0])
+        if not name.startswith("pytest_torchguard") and (exists(f"{path}.py") or exists(f"{path}/__init__.py")):
+            del sys.modules[name]
 
 
 def guard_fork(ticket: Ticket, process: Any) -> None:
@@ -77,7 +88,7 @@ class ChildGuard:
         self._ticket = ticket
         self._news = options.news()
         self._pid = unmocked.getpid()
-        self._name = ""
+        self._name = " ".join(["python", *map(os.path.basename, sys.argv[:1])])
         self._rank: int | None = None
         self._succeeded: bool | None = None
         self._handlers_ran = False
@@ -243,7 +254,7 @@ class ChildGuard:
             self._rank = distributed.get_rank()
         elif self._rank is None and (rank := rank_in(os.environ)):
             self._rank = rank.number
-        return ChildProcess(self._pid, self._name or os.path.basename("".join(sys.argv[:1])), self._rank)
+        return ChildProcess(self._pid, self._name, self._rank)
 
     def _stamp(self, finding: Finding) -> Finding:
         return replace(finding, processes=(self._process(),))

@@ -46,8 +46,12 @@ def exit_findings(child: Child, launch: Launch, piped: str, mailbox: Mailbox, so
     # A pipe does not show where the work's own output ends, so there only native code's words count.
     outcome.stderr = child.stderr or (piped if is_crash(status) else "\n".join(_NATIVE_WARNING.findall(piped)))
     outcome.stacks = mailbox.text("stacks")
-    outcome.errors = [] if child.signalled else mailbox.ignored_errors()
+    if not child.signalled:
+        # Under `-W error` an open file gives such an error, but the file goes with the child.
+        outcome.errors = [error for error in mailbox.ignored_errors() if error.type != "ResourceWarning"]
     found = symptoms(outcome, sources)
+    if not (child.stderr or child.piped):  # the last lines are then its launcher's
+        found = [each._replace(output="") if each.signature is CRASH else each for each in found]
     if given_up and not (found or status == 0):
         summary = f"the interpreter hung at exit, and was stopped after {waited:.0f} s"
         found = [Symptom(HANG, summary, (), evidence=next(iter(work.manifest.threads.values()), None))]

@@ -116,7 +116,7 @@ class Patches:
         wrapper: Any = functools.wraps(original)(make_wrapper(original))
         if isinstance(original, BuiltinFunctionType):
             wrapper = _Builtin(wrapper)
-            wrapper.original = original
+            wrapper.original = unpatched(original)  # a guarded fork wraps the wrappers that it has inherited
             if _home_of(original) is target:
                 copyreg.pickle(BuiltinFunctionType, _pickle_builtin)
         self.set(target, name, wrapper)

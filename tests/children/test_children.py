@@ -110,22 +110,26 @@ def test_the_ini_option_and_the_baseline(suite):
 
 def test_a_child_is_as_without_the_guard(suite):
     script = """
-        import os, sys
+        import os, pickle, sys, tempfile
+        print(tempfile, pickle.dumps([open, os.kill]))
         print(sys.argv, sys.orig_argv, sys.path, sys.flags, sorted(os.environ.items()))
         print(sys.modules.get("sitecustomize"))
         open("no such file")
     """
-    suite.write(script, "script.py").write("print('their own sitecustomize')", "site/sitecustomize.py")
+    suite.write(script, "tools/script.py").write("", "tools/tempfile.py").write(
+        "print('their own sitecustomize')", "site/sitecustomize.py"
+    )
     suite.write("""
-        import json, multiprocessing, os, subprocess, sys
+        import json, mmap, multiprocessing, os, pickle, subprocess, sys
 
         def show():
             print(sys.argv[0], sys.path, os.environ.get("PYTHONPATH"), vars(multiprocessing.current_process()).keys())
+            print(pickle.dumps([open, os.kill]), isinstance(mmap.mmap(-1, 8), mmap.mmap))
             open("no such file")
 
         def test_it(capfd):
             statuses = [
-                subprocess.call([sys.executable, *flags, "script.py", "a b"], env=env)
+                subprocess.call([sys.executable, *flags, "tools/script.py", "a b"], env=env)
                 for flags, env in [([], {}), (["-u"], {"PYTHONPATH": "site"}), (["-S"], {})]
             ]
             for method in "fork", "spawn":

@@ -123,6 +123,7 @@ def keep_a_file():
 
 def test_file_goes_with_the_child():
     run(FORK, keep_a_file)
+    subprocess.run([sys.executable, "-W", "error", "-c", f"kept = open({__file__!r})"])
 
 
 def make_segment(name):

@@ -9,6 +9,7 @@ import os
 import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
+_loaded_before = set(sys.modules)
 _is_script = __name__ == "sitecustomize"
 
 if _is_script:  # undo all that the parent did to bring us here
@@ -37,7 +38,7 @@ try:
 
         from pytest_torchguard.children.child import guard_new_interpreter
 
-        guard_new_interpreter(_ticket, _is_script)
+        guard_new_interpreter(_ticket, _is_script, _loaded_before)
 except Exception:
     pass
 
