@@ -74,8 +74,6 @@ def test_it(n, batch):
 """
 
 
-
-
 RANKS = """
 import os, torch, torch.distributed as dist, torch.multiprocessing as mp
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
