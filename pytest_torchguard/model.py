@@ -1,5 +1,6 @@
 """The data that every layer shares, and a finding's plain form for JSON."""
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -234,6 +235,14 @@ def counted(number: int, noun: str) -> str:
     if noun.endswith("ry"):
         return f"{number} {noun[:-1]}ies"
     return f"{number} {noun}{'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def ending(status: int) -> str:
+    """How a process ended, in words. A negative status is a signal."""
+    if status >= 0:
+        return f"ended with status {status}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"died of {names.get(-status, f'signal {-status}')}"
 
 
 def in_bytes(size: float) -> str:

@@ -9,9 +9,10 @@ from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.ownership import held_by
 from pytest_torchguard.blame.roots import thread_locals
 from pytest_torchguard.model import Finding
+from pytest_torchguard.system.polling import wait_until
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.release import NotReleased, wait_until
-from pytest_torchguard.tracking.tracked import Event, Rank, Tracked
+from pytest_torchguard.tracking.release import NotReleased
+from pytest_torchguard.tracking.tracked import Event, PartType, Tracked
 
 #: For the threads of something that was just stopped.
 _SECONDS_TO_END = 1.0
@@ -33,9 +34,9 @@ class CleanUp:
         self._done = {group: [] for leak in self._leaks for group in leak.groups if self._left_of(group)}
         # Whatever uses a file goes before that file, and state goes last, the latest change first.
         latest_first = list(reversed(self._done))
-        for group in sorted(latest_first, key=lambda group: (not group.lead.holdable, group.lead.rank)):
+        for group in sorted(latest_first, key=lambda group: (not group.lead.holdable, group.lead.part_type)):
             self._release(group)
-        threads = [part for group in self._done for part in group.parts if part.rank is Rank.THREAD]
+        threads = [part for group in self._done for part in group.parts if part.part_type is PartType.THREAD]
         if any(done for group, done in self._done.items() if group.composite):
             wait_until(lambda: not self._context.alive(threads), _SECONDS_TO_END)
 
@@ -54,21 +55,25 @@ class CleanUp:
             self._attempt(group, part.before_release, [part])
         failed = stop and not self._attempt(group, lambda: stop(instance), group.parts)
         # If the object could not stop itself, its descriptors may still be in use. Its processes can be ended.
-        for rank in [Rank.PROCESS] if failed else Rank:
-            self._release_parts(group, rank)
+        for part_type in [PartType.PROCESS] if failed else PartType:
+            self._release_parts(group, part_type)
 
-    def _release_parts(self, group: Group, rank: Rank) -> None:
+    def _release_parts(self, group: Group, part_type: PartType) -> None:
         # A process that has ended may have left children.
-        parts = [part for part in (group.parts if rank is Rank.PROCESS else self._left_of(group)) if part.rank is rank]
+        parts = [
+            part
+            for part in (group.parts if part_type is PartType.PROCESS else self._left_of(group))
+            if part.part_type is part_type
+        ]
         if not parts:
             return
-        if rank is Rank.THREAD and self._done[group]:
+        if part_type is PartType.THREAD and self._done[group]:
             wait_until(lambda: not self._context.alive(parts), _SECONDS_TO_END)
-        if rank is Rank.DESCRIPTOR and self._a_thread_holds(group):
+        if part_type is PartType.DESCRIPTOR and self._a_thread_holds(group):
             self._problems |= dict.fromkeys(parts, "a thread that still runs may be using it")
             return
         for part in parts:
-            if rank is Rank.PROCESS or self._context.is_alive(part):  # it may have gone with the one before
+            if part_type is PartType.PROCESS or self._context.is_alive(part):  # it may have gone with the one before
                 self._attempt(group, part.release, [part])
 
     def _a_thread_holds(self, group: Group) -> bool:

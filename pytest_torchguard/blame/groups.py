@@ -13,9 +13,9 @@ from pytest_torchguard.model import Resource
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.handles import is_handle
-from pytest_torchguard.tracking.tracked import Composite, Description, Hint, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Composite, Description, Hint, PartType, Tracked
 
-_PART_NOUNS = {Rank.THREAD: "thread", Rank.MEMORY: "shared object", Rank.DESCRIPTOR: "descriptor"}
+_PART_NOUNS = {PartType.THREAD: "thread", PartType.MEMORY: "shared object", PartType.DESCRIPTOR: "descriptor"}
 
 
 @dataclass(eq=False)
@@ -38,12 +38,12 @@ class Group:
     @property
     def lead(self) -> Tracked:
         """The part by which the group is reported."""
-        return min(self.parts, key=lambda part: part.rank)
+        return min(self.parts, key=lambda part: part.part_type)
 
     @property
     def kind(self) -> str:
         lead = self.lead
-        return self.composite.type.kind if self.composite and lead.rank is Rank.PROCESS else lead.kind
+        return self.composite.type.kind if self.composite and lead.part_type is PartType.PROCESS else lead.kind
 
     def counts(self, context: TrackerContext) -> bool:
         """False if nothing is left of it, if its kind is off, or if it was stopped and only its own pipes are left."""
@@ -53,12 +53,14 @@ class Group:
             return sum(part.weight() for part in self.parts) >= self.least_total
         composite = self.composite
         stopped = composite and composite.type.keeps_pipes and composite.ref() is not None and not composite.running()
-        return not (stopped and self.lead.rank >= Rank.MEMORY)
+        return not (stopped and self.lead.part_type >= PartType.MEMORY)
 
     def handles(self) -> set[Hashable]:
-        rank = self.lead.rank
+        part_type = self.lead.part_type
         parts = self.parts if self.least_total is None else _heavier_half(self.parts)
-        handles = {handle for part in parts if part.rank == rank and part.holdable for handle in part.handles()}
+        handles = {
+            handle for part in parts if part.part_type == part_type and part.holdable for handle in part.handles()
+        }
         if self.composite and (instance := self.composite.ref()) is not None:
             # Names count too, because whoever has a shared memory segment's name can unlink it.
             return {id(instance), *(handle for handle in handles if is_handle(handle, "name"))}
@@ -67,30 +69,30 @@ class Group:
     def describe(self, context: TrackerContext) -> Leak | None:
         """None after a fault in one of its parts."""
         leak = Leak(self, self.kind, self.lead.creation.stack)
-        rank, buffered = self.lead.rank, set(self.buffered)
+        part_type, buffered = self.lead.part_type, set(self.buffered)
         for part in self.parts:
             if (description := context.describe(part)) is None:
                 return None
-            leak.resources.append(Resource(leak.kind if part.rank == rank else part.kind, description.name))
-            if part.rank == rank:
-                leak.leads.append(self._as_part_of_composite(description, rank))
+            leak.resources.append(Resource(leak.kind if part.part_type == part_type else part.kind, description.name))
+            if part.part_type == part_type:
+                leak.leads.append(self._as_part_of_composite(description, part_type))
             else:
-                leak.other_parts.append("prefetched tensor" if part in buffered else _PART_NOUNS[part.rank])
+                leak.other_parts.append("prefetched tensor" if part in buffered else _PART_NOUNS[part.part_type])
         if self.least_total is not None:
             leak.resources = list(dict.fromkeys(leak.resources))  # ten thousand tensors all have one name
         return leak
 
-    def _as_part_of_composite(self, description: Description, rank: Rank) -> Description:
+    def _as_part_of_composite(self, description: Description, part_type: PartType) -> Description:
         """Say "2 Pool workers", not "2 processes", and give the fix for the whole Pool."""
         if self.composite is None:
             return description
         whole = self.composite.type
         with_its_fix = description._replace(subject=whole.subject, fix=description.fix or whole.fix)
-        if rank is Rank.PROCESS and not whole.plain_processes:
+        if part_type is PartType.PROCESS and not whole.plain_processes:
             return with_its_fix._replace(noun=whole.process_noun or description.noun)
-        if rank is Rank.THREAD and whole.thread_noun:
+        if part_type is PartType.THREAD and whole.thread_noun:
             return with_its_fix._replace(noun=whole.thread_noun)
-        if rank is Rank.DESCRIPTOR:
+        if part_type is PartType.DESCRIPTOR:
             warn_reason = whole.leftover_warn_reason if self.composite.ref() is None else ""
             details = (("part of", whole.title),)
             return with_its_fix._replace(details=details, warn_reason=warn_reason or description.warn_reason)
@@ -104,7 +106,7 @@ class Leak:
     group: Group
     kind: str
     stack: tuple[RawFrame, ...]
-    #: The descriptions of the parts that have the lead's rank, and a noun for each other part.
+    #: The descriptions of the parts that have the lead's type, and a noun for each other part.
     leads: list[Description] = field(default_factory=list)
     other_parts: list[str] = field(default_factory=list)
     resources: list[Resource] = field(default_factory=list)
@@ -128,11 +130,11 @@ def _heavier_half(largest_first: list[Tracked]) -> list[Tracked]:
 def group_parts(tracked: list[Tracked], context: TrackerContext, *, everything: bool = False) -> list[Group]:
     """The groups of those resources that are alive. Unless `everything`, only groups that count and are unreported."""
     tracked = context.alive(item for item in tracked if not isinstance(item, Hint))
-    objects = [Group([item]) for item in tracked if item.rank is Rank.OBJECT]
+    objects = [Group([item]) for item in tracked if item.part_type is PartType.OBJECT]
     composites: dict[Composite, Group] = {}
     loose: list[Group] = []
     for item in tracked:
-        if item.rank is Rank.OBJECT:
+        if item.part_type is PartType.OBJECT:
             continue
         if claimant := next((group for group in objects if group.parts[0].claims(item)), None):
             claimant.parts.append(item)
@@ -151,7 +153,7 @@ def group_parts(tracked: list[Tracked], context: TrackerContext, *, everything: 
 
 def _claim_buffered(group: Group, composite: Composite, loose: list[Group]) -> list[Group]:
     """Add the tensors that wait inside a loader to its group. Returns the other loose groups."""
-    tensors = {each: each.handles() for each in loose if each.lead.rank is Rank.MEMORY}
+    tensors = {each: each.handles() for each in loose if each.lead.part_type is PartType.MEMORY}
     buffers = [composite.attributes().get(name) for name in composite.type.buffers]
     found = reached(buffers, set().union(*tensors.values()))
     claimed = {each: each.lead for each, handles in tensors.items() if handles & found}

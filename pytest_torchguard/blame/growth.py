@@ -91,7 +91,7 @@ class _Growth:
         return []
 
     def _with_totals(self, reported: Reported) -> Reported:
-        kind = min(reported.parts, key=lambda part: part.rank).kind
+        kind = min(reported.parts, key=lambda part: part.part_type).kind
         show = in_bytes if KINDS[kind].counts_bytes else str
         totals = ", ".join(show(each[kind]) for each in self._totals)
         line = "grows", f"on each of {len(self._totals) - 1} calls after the warm-up: {totals}"

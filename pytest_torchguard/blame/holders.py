@@ -12,7 +12,7 @@ from pytest_torchguard.blame.paths import ReferencePath, Step, follow, is_contai
 from pytest_torchguard.blame.roots import Root
 from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.handles import is_handle
-from pytest_torchguard.tracking.tracked import Rank
+from pytest_torchguard.tracking.tracked import PartType
 
 #: How many objects a search visits at most in each place, and how many more once it has found a first holder.
 _MOST_STEPS, _MORE_STEPS = 1_000_000, 20_000
@@ -96,11 +96,11 @@ def _roots_by_likelihood(group: Group, sources: SourceFiles) -> Iterator[list[Ro
     """The likely places first, since torch alone has more globals than a search can visit."""
     lead = group.lead
     yield roots.user_globals(sources)
-    if lead.rank is not Rank.THREAD:
+    if lead.part_type is not PartType.THREAD:
         yield roots.thread_locals(sources)
     yield roots.globals_of(["logging"], sources) + roots.globals_of_libraries_in(lead.creation.stack, sources)
     # A bare thread or process needs nothing to keep it alive, so the long search would mostly be in vain.
-    if lead.rank not in (Rank.THREAD, Rank.PROCESS) or (group.composite and group.composite.running()):
+    if lead.part_type not in (PartType.THREAD, PartType.PROCESS) or (group.composite and group.composite.running()):
         yield roots.library_globals(sources)
         if not lead.native:
             yield roots.torch_globals(sources)

@@ -38,7 +38,7 @@ from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
 from pytest_torchguard.tracking.explanations import Failure, explain
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import UNOWNED, Hint, OwnerScope, Rank, Tracked
+from pytest_torchguard.tracking.tracked import UNOWNED, Hint, OwnerScope, PartType, Tracked
 
 _MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
@@ -367,7 +367,7 @@ class Monitor:
 
     def _spare(self, item: Tracked, owner: Owner) -> None:
         composite, stack = item.creation.composite, item.creation.stack
-        kind = composite.type.kind if composite and item.rank is Rank.PROCESS else item.kind
+        kind = composite.type.kind if composite and item.part_type is PartType.PROCESS else item.kind
         self._spared.add((owner, kind, stack))
 
     def _worth_keeping(self, tracked: list[Tracked]) -> list[Tracked]:
@@ -399,8 +399,8 @@ class Monitor:
                 self.poll()
                 explanations = [each for kind in KINDS.values() for each in kind.explanations]
                 failure = Failure("", known := self.known(), self.context)
-                leads = [line for kind in KINDS.values() for line in kind.leads(failure)]
-                lines = explain(error, stderr, explanations, known, self.context) + leads
+                possible = [line for kind in KINDS.values() for line in kind.possible_causes(failure)]
+                lines = explain(error, stderr, explanations, known, self.context) + possible
                 if lines and len(self._past) == _MOST_REMEMBERED:
                     lines.append(f"Only the latest {_MOST_REMEMBERED:,} resources of earlier tests are remembered.")
                 return lines

@@ -12,7 +12,7 @@ from pytest_torchguard.blame.threads import threads_at_work
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tracked import OwnerScope, Rank
+from pytest_torchguard.tracking.tracked import OwnerScope, PartType
 
 # Wait this long before collecting: most stragglers, such as a finished loader's threads, go sooner than that takes.
 _BRIEF_WAIT = 0.05
@@ -89,8 +89,8 @@ class _Remaining:
                 if _needs_closing(group) or (group.lead.native and group.unheld is False):
                     may_end = other_thread
                 else:
-                    rank = group.lead.rank
-                    may_end = any(part.may_end(bool(threads)) for part in group.parts if part.rank is rank)
+                    part_type = group.lead.part_type
+                    may_end = any(part.may_end(bool(threads)) for part in group.parts if part.part_type is part_type)
                 if may_end:
                     worth_it.append(group)
         return worth_it
@@ -108,7 +108,9 @@ class _Remaining:
             instance = leak.group.composite.ref() if leak.group.composite else None
             return None if instance is None else weakref.ref(instance, on_death)
 
-        watches = list(map(watch, self.describe([group for group in self.groups if group.lead.rank is Rank.PROCESS])))
+        watches = list(
+            map(watch, self.describe([group for group in self.groups if group.lead.part_type is PartType.PROCESS]))
+        )
         # Try the young generations first: that takes about 1% of a full collection's time.
         for generation in 1, 2:
             if any(group.lead.holdable for group in self.groups):
@@ -129,4 +131,4 @@ def _needs_closing(group: Group) -> bool:
     composite = group.composite
     if composite is None:
         return False
-    return composite.running() or (composite.type.outlives_its_object and group.lead.rank is Rank.THREAD)
+    return composite.running() or (composite.type.outlives_its_object and group.lead.part_type is PartType.THREAD)

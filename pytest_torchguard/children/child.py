@@ -16,13 +16,12 @@ from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.children.launching import Launcher
 from pytest_torchguard.children.records import (
     CHECK,
-    PACKAGES,
+    ChildConfig,
     HandlersRan,
     Journal,
     Started,
     Switch,
     SwitchedOff,
-    Ticket,
     WorkEnded,
 )
 from pytest_torchguard.children.statuses import StderrPosition
@@ -33,6 +32,7 @@ from pytest_torchguard.shutdown.exit_hooks import record_ignored_errors
 from pytest_torchguard.shutdown.mailbox import ExitManifest
 from pytest_torchguard.system.exceptions import chain_of
 from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.ranks import rank_in
 from pytest_torchguard.system.source_files import CodeOrigin
@@ -44,8 +44,8 @@ from pytest_torchguard.tracking.tracked import OwnerScope
 _KINDS_AT_EXIT = ("distributed", "shm")
 
 
-def guard_new_interpreter(ticket: str, is_script: bool, loaded_before: set[str]) -> None:
-    guard = ChildGuard(Ticket.decode(ticket))
+def guard_new_interpreter(config: str, is_script: bool, loaded_before: set[str]) -> None:
+    guard = ChildGuard(ChildConfig.decode(config))
     if is_script:
         guard.watch_script()
         _make_way_for_local_modules(set(sys.modules) - loaded_before)
@@ -63,42 +63,42 @@ def _make_way_for_local_modules(ours: set[str]) -> None:
             del sys.modules[name]
 
 
-def guard_fork(ticket: Ticket, process: Any) -> None:
+def guard_fork(config: ChildConfig, process: Any) -> None:
     # The parent already follows the checkpoints that its forks save.
-    ChildGuard(ticket, also_off=("checkpoint",)).watch_process(process)
+    ChildGuard(config, also_off=("checkpoint",)).watch_process(process)
 
 
 class _SharedFaults(Faults):
     """pytest's process hears of each fault at once, since the child may not live to tell it later."""
 
-    def __init__(self, news: Journal) -> None:
-        self._news = news
+    def __init__(self, to_parent: Journal) -> None:
+        self._to_parent = to_parent
 
     def record(self, check: str, error: Exception) -> None:
         super().record(check, error)
         with contextlib.suppress(OSError):
-            self._news.post(SwitchedOff(unmocked.getpid(), dict(self)))
+            self._to_parent.post(SwitchedOff(unmocked.getpid(), dict(self)))
 
 
 class ChildGuard:
     """Its patches keep it alive."""
 
-    def __init__(self, ticket: Ticket, also_off: tuple[str, ...] = ()) -> None:
-        options = ticket.options
-        self._ticket = ticket
-        self._news = options.news()
+    def __init__(self, config: ChildConfig, also_off: tuple[str, ...] = ()) -> None:
+        options = config.options
+        self._config = config
+        self._to_parent = options.to_parent()
         self._pid = unmocked.getpid()
         self._name = " ".join(["python", *map(os.path.basename, sys.argv[:1])])
         self._rank: int | None = None
         self._succeeded: bool | None = None
         self._handlers_ran = False
-        self._faults = _SharedFaults(self._news)
+        self._faults = _SharedFaults(self._to_parent)
         tracking = TrackingOptions(options.root, {*options.kinds_off, *also_off}, hide_reported_errors=False)
         self._monitor = Monitor(tracking, self._faults)
         self._patches = self._monitor.context.patches
-        self._start_up = OwnerScope(ticket.owner, guarded=True)
+        self._start_up = OwnerScope(config.owner, guarded=True)
         self._monitor.enter(self._start_up)
-        self._tasks = Tasks(self._monitor, ticket, self._start_up, self._stamp)
+        self._tasks = Tasks(self._monitor, config, self._start_up, self._stamp)
 
         # Registered first, so that it runs last. A fork may end by `os._exit`, without running any exit handler.
         atexit.register(self._patches.notify, CHECK, self._after_handlers)
@@ -109,9 +109,9 @@ class ChildGuard:
             options,
             wants_children=lambda owner: owner.type in ("test", "fixture"),
             guard_fork=guard_fork,
-            own_ticket=ticket,
+            own_config=config,
         )
-        self._news.post(Started(self._pid, ticket.launch))
+        self._to_parent.post(Started(self._pid, config.launch))
 
     # A script
 
@@ -147,7 +147,7 @@ class ChildGuard:
 
             return wrapper
 
-        for package in PACKAGES:
+        for package in MULTIPROCESSING:
             self._monitor.context.imports.when_loaded(
                 CHECK,
                 f"{package}.process",
@@ -196,18 +196,18 @@ class ChildGuard:
         self._succeeded = succeeded
         self._tasks.stop()
         self._monitor.poll()
-        options = self._ticket.options
+        options = self._config.options
         manifest, has_alarm = ExitManifest(0, options.exit_timeout), False
         if succeeded and options.exit_timeout:
             self._evidence.add_to(manifest)
             with contextlib.suppress(OSError):  # out of descriptors: the status is still judged
                 has_alarm = self._record_exit()
         time = unmocked.monotonic()
-        self._news.post(WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time, has_alarm))
+        self._to_parent.post(WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time, has_alarm))
 
     def _record_exit(self) -> bool:
         """Returns whether an alarm was set, which dumps all stacks and ends an exit that hangs."""
-        options = self._ticket.options
+        options = self._config.options
         mailbox = options.mailbox(self._pid)
         os.mkdir(mailbox.path)
         mailbox.post("stderr position", StderrPosition.now(self._monitor.context.system))
@@ -221,11 +221,13 @@ class ChildGuard:
 
     def _is_due_to_end(self) -> bool:
         """A fixture's server may go on in a non-daemon thread after its main thread has ended. That is no hang."""
-        ticket = self._ticket
-        if ticket.owner.type == "test":
+        config = self._config
+        if config.owner.type == "test":
             return True
-        switches = [order for order in ticket.options.orders(ticket.orders_from).unread() if isinstance(order, Switch)]
-        return Switch(ticket.owner, is_fixture_teardown=True) in switches
+        switches = [
+            request for request in config.options.requests(config.requests_from).unread() if isinstance(request, Switch)
+        ]
+        return Switch(config.owner, is_fixture_teardown=True) in switches
 
     def _wrap_exit(self, end_now: Call) -> Call:
         def wrapper(status: int) -> None:
@@ -246,7 +248,7 @@ class ChildGuard:
         for scope in self._start_up, *self._tasks.scopes.values():
             scope.tracked = [item for item in scope.tracked if item.kind in _KINDS_AT_EXIT]
             findings += [self._stamp(replace(each, accepted_by=None)) for each in self._monitor.check(scope, options)]
-        self._news.post(HandlersRan(self._pid, findings))
+        self._to_parent.post(HandlersRan(self._pid, findings))
 
     def _process(self) -> ChildProcess:
         distributed = sys.modules.get("torch.distributed.distributed_c10d")

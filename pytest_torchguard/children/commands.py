@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pytest_torchguard.system.unmocked import unmocked
 
 ENTRY_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry")
-_TICKET_VARIABLE = "_PYTEST_TORCHGUARD_TICKET"
+_CONFIG_VARIABLE = "_PYTEST_TORCHGUARD_CONFIG"
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]?", re.IGNORECASE)
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 #: Programs that run the command in their arguments.
@@ -111,7 +111,7 @@ def environment_of(env: Mapping[Any, Any] | None) -> dict[str, str]:
     return {name: value for name, _, value in pairs if name}
 
 
-def entry_variables(environment: Mapping[str, str], ticket: str) -> dict[str, str]:
+def entry_variables(environment: Mapping[str, str], config: str) -> dict[str, str]:
     """`entry/sitecustomize.py` takes these out again."""
     entries = filter(None, [ENTRY_FOLDER, environment.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(entries), _TICKET_VARIABLE: ticket}
+    return {"PYTHONPATH": os.pathsep.join(entries), _CONFIG_VARIABLE: config}

@@ -1,6 +1,6 @@
-"""Giving each new child its ticket. pytest's process does this, and so does every guarded child.
+"""Giving each new child its config. pytest's process does this, and so does every guarded child.
 
-A fork finds the ticket in its memory, multiprocessing's other children in the data that they start from, and a command
+A fork finds the config in its memory, multiprocessing's other children in the data that they start from, and a command
 in its environment.
 """
 
@@ -14,9 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_torchguard.children import commands
-from pytest_torchguard.children.records import CHECK, PACKAGES, ChildOptions, Launched, ShellEnded, Ticket
+from pytest_torchguard.children.records import CHECK, ChildConfig, ChildOptions, Launched, ShellEnded
 from pytest_torchguard.children.statuses import StatusRecorder
 from pytest_torchguard.model import Owner
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.system.unmocked import unmocked
@@ -28,11 +29,11 @@ __tracebackhide__ = True
 class _Entry:
     """Unpickling this starts the guard."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
+    def __init__(self, config: ChildConfig) -> None:
+        self._config = config
 
     def __reduce__(self) -> tuple[Call, tuple[object, ...]]:
-        return runpy.run_path, (f"{commands.ENTRY_FOLDER}/sitecustomize.py", {"TICKET": self._ticket.encode()})
+        return runpy.run_path, (f"{commands.ENTRY_FOLDER}/sitecustomize.py", {"CONFIG": self._config.encode()})
 
 
 class Launcher:
@@ -42,29 +43,29 @@ class Launcher:
         options: ChildOptions,
         *,
         wants_children: Callable[[Owner], bool],
-        guard_fork: Callable[[Ticket, Any], None],
-        own_ticket: Ticket | None = None,
+        guard_fork: Callable[[ChildConfig, Any], None],
+        own_config: ChildConfig | None = None,
     ) -> None:
-        """`guard_fork(ticket, process)` is called in each fork that multiprocessing makes."""
+        """`guard_fork(config, process)` is called in each fork that multiprocessing makes."""
         self._context = context
         self._options = options
         self._wants_children = wants_children
         self._guard_fork = guard_fork
-        self._own_ticket = own_ticket
-        self._news = options.news()
+        self._own_config = own_config
+        self._to_parent = options.to_parent()
         self._statuses = StatusRecorder(context, options)
-        #: Its attribute `ticket` is that of the `Process` that this thread is starting.
+        #: Its attribute `config` is that of the `Process` that this thread is starting.
         self._starting = threading.local()
 
         context.patches.wrap(subprocess.Popen, "_execute_child", self._wrap_popen)
         context.patches.wrap(os, "system", self._wrap_system)
-        for package in PACKAGES:
+        for package in MULTIPROCESSING:
             context.imports.when_loaded(CHECK, f"{package}.process", self._patch_process)
             context.imports.when_loaded(CHECK, f"{package}.spawn", self._patch_spawn)
 
     def _prepare(self, name: str, command: commands.Command) -> Launched | None:
         """None if the child that is about to start is not to be guarded."""
-        creation, sources, own = self._context.creation(), self._context.sources, self._own_ticket
+        creation, sources, own = self._context.creation(), self._context.sources, self._own_config
         owner, composite = creation.scope.owner, creation.composite
         # A loader's workers are judged as parts of the loader. What they keep between epochs is no leak.
         if not self._wants_children(owner) or (composite and composite.type.kind == "dataloader"):
@@ -74,13 +75,13 @@ class Launcher:
         origin = sources.innermost(creation.stack, CodeOrigin.USER) or (own.origin if own else None)
         origin = origin or sources.origin(creation.stack)
         top_launch = own.top_launch if own else launch
-        ticket = Ticket(self._options, launch, top_launch, owner, origin, self._options.orders().size())
-        return Launched(ticket, None, name, sources.frames(creation.stack), command.is_python, command.obstacle)
+        config = ChildConfig(self._options, launch, top_launch, owner, origin, self._options.requests().size())
+        return Launched(config, None, name, sources.frames(creation.stack), command.is_python, command.obstacle)
 
     def _launched(self, launched: Launched, pid: object) -> None:
         if isinstance(pid, int):  # not under a mock
             self._statuses.follow(pid)
-            self._news.post(launched._replace(pid=pid))
+            self._to_parent.post(launched._replace(pid=pid))
 
     # multiprocessing
 
@@ -96,11 +97,11 @@ class Launcher:
 
         def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
             launched = notify(CHECK, prepare, process)
-            self._starting.ticket = launched and launched.ticket
+            self._starting.config = launched and launched.config
             try:
                 result = start(process, *args, **kwargs)
             finally:
-                self._starting.ticket = None
+                self._starting.config = None
             if launched:
                 notify(CHECK, self._launched, launched, process.pid)
             return result
@@ -109,17 +110,17 @@ class Launcher:
 
     def _wrap_bootstrap(self, bootstrap: Call) -> Call:
         def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
-            if ticket := vars(self._starting).pop("ticket", None):  # so this is a fork of the thread that started it
+            if config := vars(self._starting).pop("config", None):  # so this is a fork of the thread that started it
                 with self._context.faults.contained(CHECK):
-                    self._guard_fork(ticket, process)
+                    self._guard_fork(config, process)
             return bootstrap(process, *args, **kwargs)
 
         return wrapper
 
     def _patch_spawn(self, spawn: Any) -> None:
         def add_entry(data: dict[str, object], *args: object) -> None:
-            if ticket := getattr(self._starting, "ticket", None):
-                data["torchguard"] = _Entry(ticket)  # multiprocessing ignores a key that it does not know
+            if config := getattr(self._starting, "config", None):
+                data["torchguard"] = _Entry(config)  # multiprocessing ignores a key that it does not know
 
         self._context.patches.after(CHECK, spawn, "get_preparation_data", add_entry)
 
@@ -152,7 +153,7 @@ class Launcher:
         if not (command.may_be_python and (launched := self._prepare(_name_of(words), command))):
             return None
         if not command.obstacle:
-            env = environment | commands.entry_variables(environment, launched.ticket.encode())
+            env = environment | commands.entry_variables(environment, launched.config.encode())
         return launched, (*args[:6], env, *args[7:])
 
     def _wrap_system(self, system: Call) -> Call:
@@ -162,7 +163,9 @@ class Launcher:
             launched, command = notify(CHECK, self._prepare_system, command) or (None, command)
             status = system(command)
             if launched and status != -1:
-                notify(CHECK, self._news.post, ShellEnded(launched.ticket.launch, os.waitstatus_to_exitcode(status)))
+                notify(
+                    CHECK, self._to_parent.post, ShellEnded(launched.config.launch, os.waitstatus_to_exitcode(status))
+                )
             return status
 
         return wrapper
@@ -174,14 +177,14 @@ class Launcher:
         command = commands.read_shell_line(line, environment.get("PATH", os.defpath), "")
         if not (command.may_be_python and (launched := self._prepare(_name_of([line]), command))):
             return None
-        self._news.post(launched)
-        variables = {} if command.obstacle else commands.entry_variables(environment, launched.ticket.encode())
+        self._to_parent.post(launched)
+        variables = {} if command.obstacle else commands.entry_variables(environment, launched.config.encode())
         return launched, "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items()) + line
 
 
 def _is_standard(process: Any) -> bool:
-    """False for a `Process` that starts in a way of its own, such as joblib's, and so would not get a ticket."""
-    return str(getattr(process._Popen, "__module__", "")).partition(".")[0] in PACKAGES
+    """False for a `Process` that starts in a way of its own, such as joblib's, and so would not get a config."""
+    return str(getattr(process._Popen, "__module__", "")).partition(".")[0] in MULTIPROCESSING
 
 
 def _name_of(words: list[str]) -> str:

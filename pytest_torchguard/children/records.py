@@ -15,8 +15,6 @@ from pytest_torchguard.system.unmocked import unmocked
 
 #: The name under which a fault switches this layer off.
 CHECK = "guarding children"
-#: multiprocessing, and the copy of it that `datasets` uses.
-PACKAGES = ("multiprocessing", "multiprocess")
 
 
 class Journal:
@@ -63,20 +61,20 @@ class ChildOptions(NamedTuple):
     #: 0 if exits are not to be judged.
     exit_timeout: float
 
-    def news(self) -> Journal:
+    def to_parent(self) -> Journal:
         """From the children to pytest's process."""
-        return Journal(self.folder, "news")
+        return Journal(self.folder, "to_parent")
 
-    def orders(self, read_from: int = 0) -> Journal:
+    def requests(self, read_from: int = 0) -> Journal:
         """From pytest's process to the children."""
-        return Journal(self.folder, "orders", read_from)
+        return Journal(self.folder, "requests", read_from)
 
     def mailbox(self, pid: int) -> Mailbox:
         """For what one child writes while it exits."""
         return Mailbox(f"{self.folder}/{pid}")
 
 
-class Ticket(NamedTuple):
+class ChildConfig(NamedTuple):
     """What a child is given when it is launched."""
 
     options: ChildOptions
@@ -86,19 +84,19 @@ class Ticket(NamedTuple):
     #: The test or fixture that was running, and its line that led to the launch.
     owner: Owner
     origin: Frame | None
-    #: Older orders are of no concern to this child.
-    orders_from: int
+    #: Older requests are of no concern to this child.
+    requests_from: int
 
     def encode(self) -> str:
         return json.dumps(self)
 
     @classmethod
-    def decode(cls, text: str) -> Ticket:
-        options, launch, top_launch, owner, origin, orders_from = json.loads(text)
-        return cls(ChildOptions(*options), launch, top_launch, Owner(*owner), origin and Frame(*origin), orders_from)
+    def decode(cls, text: str) -> ChildConfig:
+        options, launch, top_launch, owner, origin, requests_from = json.loads(text)
+        return cls(ChildOptions(*options), launch, top_launch, Owner(*owner), origin and Frame(*origin), requests_from)
 
 
-# Orders
+# Requests
 
 
 class Switch(NamedTuple):
@@ -117,11 +115,11 @@ class Check(NamedTuple):
     at_once: bool
 
 
-# News from a process about its children
+# What a process posts about its children
 
 
 class Launched(NamedTuple):
-    ticket: Ticket
+    config: ChildConfig
     #: None if it is not known, as for `os.system`.
     pid: int | None
     name: str
@@ -162,7 +160,7 @@ class WaitTimedOut(NamedTuple):
     time: float
 
 
-# News from a child about itself
+# What a child posts about itself
 
 
 class Started(NamedTuple):
@@ -171,7 +169,7 @@ class Started(NamedTuple):
 
 
 class Listening(NamedTuple):
-    """It waits for a task, and will follow orders."""
+    """It waits for a task, and will follow requests."""
 
     pid: int
 

@@ -6,8 +6,9 @@ import stat
 import subprocess
 from typing import Any, NamedTuple
 
-from pytest_torchguard.children.records import CHECK, PACKAGES, ChildOptions, Ended, Piped, Signalled, WaitTimedOut
+from pytest_torchguard.children.records import CHECK, ChildOptions, Ended, Piped, Signalled, WaitTimedOut
 from pytest_torchguard.system.backend import Backend
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import Identity, file_identity, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
@@ -48,8 +49,8 @@ class StatusRecorder:
     def __init__(self, context: TrackerContext, options: ChildOptions) -> None:
         self._context = context
         self._options = options
-        self._news = options.news()
-        #: The pids of the children that were given a ticket, and whether each is still running.
+        self._to_parent = options.to_parent()
+        #: The pids of the children that were given a config, and whether each is still running.
         self._followed: dict[int, bool] = {}
 
         patches = context.patches
@@ -59,7 +60,7 @@ class StatusRecorder:
         patches.after(CHECK, subprocess.Popen, "communicate", self._communicated)
         for name in "wait", "communicate":
             patches.wrap(subprocess.Popen, name, self._wrap_wait)
-        for package in PACKAGES:
+        for package in MULTIPROCESSING:
             context.imports.when_loaded(CHECK, f"{package}.process", self._patch_join)
             context.imports.when_loaded(CHECK, f"{package}.popen_forkserver", self._patch_fork_server)
 
@@ -84,17 +85,17 @@ class StatusRecorder:
     def _ended(self, pid: int, status: int) -> None:
         if self._followed.get(pid):
             self._followed[pid] = False
-            self._news.post(Ended(pid, status, stderr_at_exit(pid, self._options, self._context.system)))
+            self._to_parent.post(Ended(pid, status, stderr_at_exit(pid, self._options, self._context.system)))
 
     def _signalled(self, result: None, pid: int, number: int) -> None:
         if number and self._followed.get(pid):
-            self._news.post(Signalled(pid))
+            self._to_parent.post(Signalled(pid))
 
     def _communicated(self, output: tuple[Any, Any], popen: Any, *args: object, **kwargs: object) -> None:
         text = output[0] if output[1] is None else output[1]  # stderr may have been joined to stdout
         if text and popen.pid in self._followed:
             tail = text[-_MOST_BYTES:]
-            self._news.post(Piped(popen.pid, tail if isinstance(tail, str) else tail.decode(errors="replace")))
+            self._to_parent.post(Piped(popen.pid, tail if isinstance(tail, str) else tail.decode(errors="replace")))
 
     def _joined(self, result: None, process: Any, *args: object, **kwargs: object) -> None:
         self._timed_out(process.pid)
@@ -111,7 +112,7 @@ class StatusRecorder:
 
     def _timed_out(self, pid: int) -> None:
         if self._followed.get(pid):
-            self._news.post(WaitTimedOut(pid, unmocked.monotonic()))
+            self._to_parent.post(WaitTimedOut(pid, unmocked.monotonic()))
 
 
 def stderr_at_exit(pid: int, options: ChildOptions, system: Backend) -> str:

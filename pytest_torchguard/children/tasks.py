@@ -1,7 +1,7 @@
 """Inside a long-lived child, such as a pool's worker: following which test is running, and checking it when asked.
 
-A child is starting until it first waits for a task. From then on pytest's process sends it a signal with each order.
-A handler in the main thread follows the orders. A thread of our own would see other thread-local settings, and would
+A child is starting until it first waits for a task. From then on pytest's process sends it a signal with each request.
+A handler in the main thread follows the requests. A thread of our own would see other thread-local settings, and would
 make the child's own forks unsafe.
 """
 
@@ -9,15 +9,16 @@ import inspect
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
-from pytest_torchguard.children.records import CHECK, PACKAGES, Check, Checked, Checking, Listening, Switch, Ticket
+from pytest_torchguard.blame.roots import frames_from, locals_of
+from pytest_torchguard.children.records import CHECK, Check, Checked, Checking, ChildConfig, Listening, Switch
 from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.tracked import OwnerScope
@@ -34,7 +35,7 @@ _NOT_FOR_TASKS = (
 )
 
 
-def order_signal() -> int:
+def request_signal() -> int:
     """Programs hardly use it, and a process that has no handler ignores it."""
     return signal.SIGURG
 
@@ -46,29 +47,26 @@ class _LoopVariables(RunnerReferences):
         self._frame = frame
 
     def permanent(self) -> list[object]:
-        values: list[object] = []
-        for frame, _ in traceback.walk_stack(self._frame) if self._frame else ():
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a module's locals are its globals
-                variables = frame.f_locals
-                values += variables.values()
-                if type(variables) is dict:
-                    variables.clear()  # before Python 3.13 it is a copy, which the frame would keep
-        return values
+        # Only functions: a module's locals are its globals.
+        functions = [frame for frame in frames_from(self._frame) if frame.f_code.co_flags & inspect.CO_OPTIMIZED]
+        return [value for frame in functions for value in locals_of(frame).values()]
 
 
 class Tasks:
-    def __init__(self, monitor: Monitor, ticket: Ticket, start_up: OwnerScope, stamp: Callable[[Finding], Finding]):
+    def __init__(
+        self, monitor: Monitor, config: ChildConfig, start_up: OwnerScope, stamp: Callable[[Finding], Finding]
+    ):
         """`start_up` is the scope that is running. `stamp` adds this process to a finding."""
         self._monitor = monitor
         self._patches = monitor.context.patches
         self._stamp = stamp
         self._pid = unmocked.getpid()
         self._main_thread = unmocked.get_ident()
-        self._news = ticket.options.news()
-        self._orders = ticket.options.orders(ticket.orders_from)
+        self._to_parent = config.options.to_parent()
+        self._requests = config.options.requests(config.requests_from)
         #: What it makes for each owner once it has started.
         self.scopes: dict[Owner, OwnerScope] = {}
-        self._starter = ticket.owner
+        self._starter = config.owner
         self._running: OwnerScope | None = start_up
         self._pool = ""
         self._listening = self._following = self._signalled = self._stopped = False
@@ -90,7 +88,7 @@ class Tasks:
             for name in "recv", "recv_bytes", "poll":
                 wrap(connection.Connection, name, self._wrap_wait)
 
-        for package in PACKAGES:
+        for package in MULTIPROCESSING:
             when_loaded(CHECK, f"{package}.queues", patch_queues)
             when_loaded(CHECK, f"{package}.connection", patch_connection)
         wrap(socket.socket, "accept", self._wrap_wait)
@@ -122,33 +120,33 @@ class Tasks:
 
     def _wait_begins(self) -> None:
         if not self._listening:
-            handler = signal.getsignal(order_signal())
+            handler = signal.getsignal(request_signal())
             if handler is not signal.SIG_DFL and not isinstance(getattr(handler, "__self__", None), Tasks):
                 raise RuntimeError("the child has its own handler for SIGURG")
-            signal.signal(order_signal(), self._on_signal)
+            signal.signal(request_signal(), self._on_signal)
             self._listening = True
             self._switch_to(self._starter)
-            self._news.post(Listening(self._pid))  # before the orders are read, so that none falls in between
-            self._follow_orders(sys._getframe().f_back)
+            self._to_parent.post(Listening(self._pid))  # before the requests are read, so that none falls in between
+            self._follow_requests(sys._getframe().f_back)
         elif self._pending:
-            self._follow_orders(sys._getframe().f_back)
+            self._follow_requests(sys._getframe().f_back)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._stopped:
-            self._patches.notify(CHECK, self._follow_orders, frame)
+            self._patches.notify(CHECK, self._follow_requests, frame)
 
-    def _follow_orders(self, frame: FrameType | None) -> None:
+    def _follow_requests(self, frame: FrameType | None) -> None:
         self._signalled = True
         while self._signalled and not self._following:  # a signal can interrupt this very loop
             self._following, self._signalled = True, False
             try:
-                for order in self._orders.unread():
-                    if isinstance(order, Switch):
-                        self._switch_to(order.owner)
-                    elif self._pid in order.pids:
-                        self._pending = [order]
-                    elif not order.at_once:
-                        self._close(order.owner)
+                for request in self._requests.unread():
+                    if isinstance(request, Switch):
+                        self._switch_to(request.owner)
+                    elif self._pid in request.pids:
+                        self._pending = [request]
+                    elif not request.at_once:
+                        self._close(request.owner)
                 if self._pending:
                     self._check(self._pending[0], frame)
             finally:
@@ -161,17 +159,17 @@ class Tasks:
         if self._running:
             self._monitor.enter(self._running)
 
-    def _check(self, order: Check, frame: FrameType | None) -> None:
+    def _check(self, request: Check, frame: FrameType | None) -> None:
         self._monitor.poll()
-        scope, findings = self.scopes.get(order.owner), []
+        scope, findings = self.scopes.get(request.owner), []
         if scope and self._monitor.context.alive(scope.tracked):
-            if not (self._waits or order.at_once):
+            if not (self._waits or request.at_once):
                 return  # it may be cleaning up after the task whose result it has sent
-            self._news.post(Checking(self._pid))
-            findings = self._monitor.check(scope, CheckOptions(order.grace, runner=_LoopVariables(frame)))
+            self._to_parent.post(Checking(self._pid))
+            findings = self._monitor.check(scope, CheckOptions(request.grace, runner=_LoopVariables(frame)))
         self._pending = []
-        self._close(order.owner)
-        self._news.post(Checked(self._pid, order.owner, list(map(self._stamp, findings))))
+        self._close(request.owner)
+        self._to_parent.post(Checked(self._pid, request.owner, list(map(self._stamp, findings))))
 
     def _close(self, owner: Owner) -> None:
         if scope := self.scopes.pop(owner, None):

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from pytest_torchguard.children.family import Child, Launch
+from pytest_torchguard.children.descendants import Child, Launch
 from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, ChildProcess, Finding, Resource
 from pytest_torchguard.shutdown.mailbox import Mailbox, Outcome
 from pytest_torchguard.shutdown.signatures import CRASH, HANG, STATUS, Symptom, symptoms
@@ -70,7 +70,7 @@ def _exit_finding(symptom: Symptom, launch: Launch, process: ChildProcess) -> Fi
         owner=launch.owner,
         summary=f"in a child process, {symptom.summary}",
         subject=signature.name,
-        origin=evidence.origin if evidence else launch.record.ticket.origin,
+        origin=evidence.origin if evidence else launch.record.config.origin,
         stack=evidence.stack if evidence else launch.record.stack,
         resources=(Resource("exit", signature.name),),
         details=tuple(row for row in rows if row[1]),
@@ -105,7 +105,7 @@ def unchecked(launch: Launch, pid: int | None, reason: str, fix: str) -> Finding
         owner=launch.owner,
         summary=f"a child is unchecked: {reason}",
         subject="unchecked",
-        origin=record.ticket.origin,
+        origin=record.config.origin,
         stack=record.stack,
         resources=(Resource("process", record.name),),
         details=((ONLY_A_NOTE, "nothing is known to be wrong with it"),),

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.patching import Call, unpatched
 from pytest_torchguard.system.unmocked import OwnDescriptor, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
@@ -206,7 +207,7 @@ class Checkpoints(Tracker):
     def catch_up(self) -> None:
         """Bring each save up to date with the journal."""
         # Find the dead savers before reading the journal, so that all that they wrote is read below.
-        dead = [key for key, save in self._open.items() if not self._running(save.pid)]
+        dead = [key for key, save in self._open.items() if not is_running(self.context.system, save.pid)]
         for action, pid, number, *rest in self._journal.unread():
             if action == "begin":
                 self._began(pid, number, *rest)
@@ -218,12 +219,8 @@ class Checkpoints(Tracker):
                 # If another save followed, that one has mended the file.
                 save.ended, save.broken_stamp = True, None if save.rivals else _stamp(save.path)
         for save in self._open.values():
-            if save.rivals and self._running(save.pid):
+            if save.rivals and is_running(self.context.system, save.pid):
                 self._found += self._overlaps(save)
-
-    def _running(self, pid: int) -> bool:
-        info = self.context.system.process(pid)
-        return info is not None and not info.zombie
 
     def _began(self, pid: int, number: int, path: str, inode: int, stack: list[Any]) -> None:
         creation, writer = Creation(self.context.current, tuple(map(tuple, stack))), None

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_torchguard.model import counted
+from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import NotReleased, objects_that_store, within_time_limit
-from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Event, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Event, PartType, Tracked
 
 __tracebackhide__ = True
 
@@ -96,7 +97,7 @@ class DeadWorker(Tracked):
 
 class UnreadBatch(Tracked):
     kind = "shm"
-    rank = Rank.MEMORY
+    part_type = PartType.MEMORY
     holdable = False
 
     def __init__(self, path: str, creation: Creation) -> None:
@@ -186,8 +187,7 @@ class DataLoaders(Tracker):
                 return _peek_status(pid) is None
             except ChildProcessError:
                 pass  # reaped, or a child of the fork server
-        info = self.context.system.process(pid)
-        return info is not None and not info.zombie
+        return is_running(self.context.system, pid)
 
     def _deaths(self, ended: dict[int, _Worker]) -> Iterator[Tracked]:
         for pid, worker in ended.items():
@@ -240,7 +240,7 @@ def _explain_dead_worker(failure: Failure) -> Iterator[str]:
 
 def _explain_inherited_iterator(failure: Failure) -> Iterator[str]:
     yield "A forked child inherited a live DataLoader iterator, and tried to stop workers that are not its own."
-    workers = {item.creation.composite: item for item in failure.past(Tracked) if item.rank is Rank.PROCESS}
+    workers = {item.creation.composite: item for item in failure.past(Tracked) if item.part_type is PartType.PROCESS}
     running = [worker for loader, worker in workers.items() if loader and loader.type is LOADER and loader.running()]
     for worker in running[:MOST_CAUSES]:
         yield f"An iterator is alive that was started by {failure.owner_and_line(worker)}."

@@ -10,7 +10,9 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from pytest_torchguard.model import ChildProcess
+from pytest_torchguard.model import ChildProcess, ending
+from pytest_torchguard.system.backend import is_running
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
@@ -40,14 +42,10 @@ class UnreadStatus(Tracked):
         return not self.known
 
     def describe(self) -> Description:
-        names = {int(number): number.name for number in signal.Signals}
-        how = f"ended with status {self.status}"
-        if self.status < 0:
-            how = f"died of {names.get(-self.status, f'signal {-self.status}')}"
         return Description(
             UNREAD_STATUS,
             UNREAD_STATUS,
-            summary=f"a child process {how}, and nobody read its status",
+            summary=f"a child process {ending(self.status)}, and nobody read its status",
             note_reason="the test may have meant it to",
             action="started",
             process=self._child,
@@ -64,7 +62,7 @@ class Statuses(Tracker):
         self._running: dict[int, UnreadStatus] = {}
         self._by_pid: weakref.WeakValueDictionary[int, UnreadStatus] = weakref.WeakValueDictionary()
         self._ended_badly: list[Tracked] = []
-        for package in "multiprocessing", "multiprocess":
+        for package in MULTIPROCESSING:
             context.imports.when_loaded("exit", f"{package}.process", self._patch_process)
             for start_method in "fork", "forkserver":  # spawn inherits from the first
                 context.imports.when_loaded("exit", f"{package}.popen_{start_method}", self._patch_popen)
@@ -113,8 +111,7 @@ class Statuses(Tracker):
 
     def _signalling(self, pid: object, number: object) -> None:
         if number and isinstance(pid, int) and (watched := self._running.get(abs(pid))):
-            info = self.context.system.process(abs(pid))
-            watched.known |= info is not None and not info.zombie
+            watched.known |= is_running(self.context.system, abs(pid))
 
     def poll(self) -> Iterable[Tracked]:
         ended, self._ended_badly = self._ended_badly, []

@@ -34,7 +34,7 @@ from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.native import NativeCall
 from pytest_torchguard.tracking.release import NotReleased, objects_that_store, objects_with, within_time_limit
 from pytest_torchguard.tracking.singletons import GPU_DEVICES, is_singleton, matches_any
-from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
 
@@ -175,7 +175,7 @@ class Openings:
 
 
 class OpenDescriptor(Tracked):
-    rank = Rank.DESCRIPTOR
+    part_type = PartType.DESCRIPTOR
 
     def __init__(
         self,

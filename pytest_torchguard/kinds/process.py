@@ -10,15 +10,17 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.model import counted
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call, forward
+from pytest_torchguard.system.polling import wait_until
 from pytest_torchguard.system.process_tree import ProcessTree
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import path_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.release import NotReleased, wait_until, within_time_limit
+from pytest_torchguard.tracking.release import NotReleased, within_time_limit
 from pytest_torchguard.tracking.singletons import is_singleton
-from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
 
@@ -28,7 +30,7 @@ _SECONDS_TO_GO = 2.0
 
 class LiveProcess(Tracked):
     kind = "process"
-    rank = Rank.PROCESS
+    part_type = PartType.PROCESS
     _tree: ProcessTree | None = None
 
     def __init__(
@@ -96,7 +98,7 @@ class LiveProcess(Tracked):
         if isinstance(popen, _POPEN):
             popen.poll()
         info = self._context.system.process(self._pid)
-        for package in filter(None, map(sys.modules.get, ("multiprocessing", "multiprocess"))):
+        for package in filter(None, map(sys.modules.get, MULTIPROCESSING)):
             package.active_children()  # this waits for those that have ended
         if info and info.zombie and self.alive() and hasattr(os, "WNOHANG"):
             with contextlib.suppress(ChildProcessError):  # it is for its own parent to wait for it
@@ -126,7 +128,7 @@ class Processes(Tracker):
         for name in "posix_spawn", "posix_spawnp":
             patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
         patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
-        for package in "multiprocessing", "multiprocess":
+        for package in MULTIPROCESSING:
             context.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
             context.imports.when_loaded("process", f"{package}.popen_spawn_win32", self._patch_windows_spawn)
         context.imports.when_loaded("process", "_posixsubprocess", self._patch_fork_exec)

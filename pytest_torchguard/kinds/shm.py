@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.model import in_bytes
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.limits import shared_memory_capacity
 from pytest_torchguard.system.patching import Call, unpatched
 from pytest_torchguard.system.unmocked import unmocked
@@ -21,7 +22,7 @@ from pytest_torchguard.tracking.globs import name_glob
 from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import NotReleased
-from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
 from pytest_torchguard.tracking.windows_memory import MappedFile, patch_shared_memory
 
 __tracebackhide__ = True
@@ -29,7 +30,7 @@ __tracebackhide__ = True
 
 class Shared(Tracked):
     kind = "shm"
-    rank = Rank.MEMORY
+    part_type = PartType.MEMORY
 
 
 class SharedObject(Shared):
@@ -97,7 +98,7 @@ class SharedMemory(Tracker):
         context.imports.when_loaded("shm", "torch", self._patch_torch)
         if sys.platform == "win32":
             patch = functools.partial(patch_shared_memory, context, self._add)
-            for package in "multiprocessing", "multiprocess":
+            for package in MULTIPROCESSING:
                 context.imports.when_loaded("shm", f"{package}.shared_memory", patch)
 
     def _add(self, shared: Tracked) -> None:

@@ -12,14 +12,14 @@ from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import name_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import NotReleased
-from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
 
 
 class LiveThread(Tracked):
     kind = "thread"
-    rank = Rank.THREAD
+    part_type = PartType.THREAD
 
     def __init__(self, thread: threading.Thread, creation: Creation) -> None:
         self._thread = weakref.ref(thread)

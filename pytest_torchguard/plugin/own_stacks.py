@@ -18,6 +18,7 @@ from pytest_torchguard.shutdown.linux import has_default_action
 from pytest_torchguard.shutdown.mailbox import Mailbox
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.patching import Patches
+from pytest_torchguard.system.polling import wait_until
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.system.unmocked import unmocked
 
@@ -73,9 +74,7 @@ class OwnStacks:
         if running := self._running:
             self._post_stacks(running.test)
             self._post("timeout", True)
-            deadline = unmocked.monotonic() + _SECONDS_FOR_THE_WATCHER
-            while self._mailbox.has("timeout") and unmocked.monotonic() < deadline:
-                unmocked.sleep(0.02)
+            wait_until(lambda: not self._mailbox.has("timeout"), _SECONDS_FOR_THE_WATCHER)
 
     def _post_stacks(self, test: str) -> None:
         frames = sys._current_frames()

@@ -72,9 +72,8 @@ class PytestReferences(RunnerReferences):
             if warning.source is not None:  # the object that a ResourceWarning is about
                 warning.source = object()
             if isinstance(warning.message, Warning):
-                clear_locals(
-                    warning.message
-                )  # pytest turns an ignored error into a warning, with the error as its cause
+                # pytest turns an ignored error into a warning, with the error as its cause.
+                clear_locals(warning.message)
 
     def permanent(self) -> list[object]:
         callspec = getattr(self._item, "callspec", None)

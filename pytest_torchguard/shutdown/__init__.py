@@ -1,1 +1,1 @@
-"""Judging interpreter exit from outside, and blame the test that broke it."""
+"""Judging interpreter exit from outside, and blaming the test that broke it."""

@@ -24,13 +24,12 @@ import contextlib
 import os
 import pickle
 import re
-import signal
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_torchguard.model import Frame, JUnitFile, Owner, Run, TestRecord
+from pytest_torchguard.model import Frame, JUnitFile, Owner, Run, TestRecord, ending
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.policy.staleness import RunCoverage
@@ -146,10 +145,7 @@ class Outcome:
 
     @property
     def ending(self) -> str:
-        if self.status >= 0:
-            return f"ended with status {self.status}"
-        names = {int(number): number.name for number in signal.Signals}
-        return f"died of {names.get(-self.status, f'signal {-self.status}')}"
+        return ending(self.status)
 
 
 class Mailbox:

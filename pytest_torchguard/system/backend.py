@@ -57,6 +57,11 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+def is_running(system: Backend, pid: int) -> bool:
+    info = system.process(pid)
+    return info is not None and not info.zombie
+
+
 def is_path(target: str) -> bool:
     return target.startswith("/") or target[1:3] == ":/"
 

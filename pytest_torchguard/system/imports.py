@@ -12,6 +12,8 @@ from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.unmocked import unmocked
 
 CHECK = "import tracking"
+#: The standard package, and the copy of it that `datasets` uses.
+MULTIPROCESSING = ("multiprocessing", "multiprocess")
 
 End = Callable[[], None]
 Begin = Callable[[str], End | None]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_torchguard.model import counted
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.polling import wait_until
 
 #: How long a process gets to end after SIGTERM.
 _SECONDS_TO_END = 2.0
@@ -55,7 +55,4 @@ class ProcessTree:
         for member in self._running():
             with contextlib.suppress(self._psutil.NoSuchProcess):
                 send_signal(member)
-        deadline = unmocked.monotonic() + _SECONDS_TO_END
-        while self._running() and unmocked.monotonic() < deadline:
-            unmocked.sleep(0.005)
-        return not self._running()
+        return wait_until(lambda: not self._running(), _SECONDS_TO_END)

@@ -58,4 +58,4 @@ class Kind:
     composites: tuple[CompositeType, ...] = ()
     explanations: tuple[Explanation, ...] = ()
     #: Lines for the report of any failed test, whatever its error, on what earlier owners have left behind.
-    leads: Callable[[Failure], Iterable[str]] = lambda failure: ()
+    possible_causes: Callable[[Failure], Iterable[str]] = lambda failure: ()

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.handles import Readers, attributes
 
 #: How long a call that releases something may take.
@@ -33,15 +32,6 @@ def within_time_limit(call: Callable[[], object], seconds: float = TIME_LIMIT) -
         raise NotReleased(f"the attempt had not finished after {seconds:g} s")
     if errors:
         raise errors.pop()
-
-
-def wait_until(done: Callable[[], bool], seconds: float) -> bool:
-    deadline = unmocked.monotonic() + seconds
-    while not done():
-        if unmocked.monotonic() > deadline:
-            return False
-        unmocked.sleep(0.005)
-    return True
 
 
 def objects_with(handle: Hashable) -> Iterator[Any]:

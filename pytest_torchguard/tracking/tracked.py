@@ -116,8 +116,8 @@ class Creation:
     first_owner: Owner | None = None
 
 
-class Rank(enum.IntEnum):
-    """An object with parts of several ranks is reported by the first: a Pool by its processes, not its pipes."""
+class PartType(enum.IntEnum):
+    """An object with parts of several types is reported by the first: a Pool by its processes, not its pipes."""
 
     OBJECT = enum.auto()
     PROCESS = enum.auto()
@@ -169,7 +169,7 @@ class Tracked:
 
     kind: str
     creation: Creation
-    rank = Rank.OBJECT
+    part_type = PartType.OBJECT
     #: Whether a Python object can keep it alive. False for an event or a changed setting.
     holdable = True
     #: If set, all such resources of one owner are one finding, and only if their weights add up to this.
@@ -189,7 +189,7 @@ class Tracked:
 
     def may_end(self, threads_at_work: bool) -> bool:
         """Whether it may still go away by itself, so that waiting is of use."""
-        return threads_at_work and self.rank is not Rank.OBJECT
+        return threads_at_work and self.part_type is not PartType.OBJECT
 
     def handles(self) -> Iterable[Hashable]:
         """How to recognise the Python objects that keep it alive. See `handles.py`."""
@@ -200,7 +200,7 @@ class Tracked:
         return ""
 
     def claims(self, other: Tracked) -> bool:
-        """Whether `other` is a part of this, as a socket is of its process group. Only asked of rank OBJECT."""
+        """Whether `other` is a part of this, as a socket is of its process group. Only asked of an OBJECT."""
         return False
 
     def before_release(self) -> None:

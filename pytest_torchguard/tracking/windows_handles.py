@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.system import windows
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.system.sockets import address_of, opens_a_socket
 from pytest_torchguard.tracking.context import TrackerContext
@@ -19,7 +20,7 @@ from pytest_torchguard.tracking.globs import path_glob
 from pytest_torchguard.tracking.handles import attributes, native_handle
 from pytest_torchguard.tracking.kind import Tracker
 from pytest_torchguard.tracking.release import NotReleased, objects_with
-from pytest_torchguard.tracking.tracked import Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
 
@@ -29,7 +30,7 @@ _SYSTEM_FILES = (".mui", ".nls")
 
 class _Handle(Tracked):
     kind = "fd"
-    rank = Rank.DESCRIPTOR
+    part_type = PartType.DESCRIPTOR
 
     def __init__(self, number: int, creation: Creation) -> None:
         self.number = number
@@ -115,7 +116,7 @@ class Handles(Tracker):
         context.patches.after("fd", socket.socket, "__init__", self._socket_made)
         context.patches.after("fd", socket.socket, "detach", self._socket_detached)
         context.patches.after("fd", socket, "close", lambda result, number: self._forget(number))
-        for package in "multiprocessing", "multiprocess":
+        for package in MULTIPROCESSING:
             context.imports.when_loaded("fd", f"{package}.connection", self._patch_connections)
         context.imports.when_loaded("fd", "sqlite3", self._patch_sqlite)
 

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import name_glob, path_glob
 from pytest_torchguard.tracking.release import NotReleased
-from pytest_torchguard.tracking.tracked import Creation, Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
 
@@ -20,7 +20,7 @@ class MappedFile(Tracked):
     """A mapping keeps a handle to its file, as it keeps a descriptor elsewhere."""
 
     kind = "fd"
-    rank = Rank.DESCRIPTOR
+    part_type = PartType.DESCRIPTOR
 
     def __init__(self, mapping: mmap.mmap, path: str, creation: Creation) -> None:
         self._mapping = weakref.ref(mapping)
@@ -39,7 +39,7 @@ class MappedFile(Tracked):
 
 class Segment(Tracked):
     kind = "shm"
-    rank = Rank.MEMORY
+    part_type = PartType.MEMORY
 
     def __init__(self, context: TrackerContext, block: Any, needs_unlink: bool) -> None:
         self._context = context
@@ -66,7 +66,7 @@ class Segment(Tracked):
         return description._replace(state="not unlinked", details=details, note_reason=note_reason)
 
     def _others_could_unlink(self) -> bool:
-        started_any = any(item.rank is Rank.PROCESS for item in self.creation.scope.tracked)
+        started_any = any(item.part_type is PartType.PROCESS for item in self.creation.scope.tracked)
         return started_any or bool(self._context.system.children())
 
     def handles(self) -> Iterable[Hashable]:

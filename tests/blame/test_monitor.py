@@ -14,7 +14,7 @@ from pytest_torchguard.model import Owner
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.tracking.context import TrackingOptions
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Description, PartType, Tracked
 
 TEST, OTHER, FIXTURE = Owner("test", "a"), Owner("test", "b"), Owner("fixture", "f")
 OPTIONS = CheckOptions(grace=0)
@@ -32,7 +32,7 @@ class Lease:
 
 
 class LiveLease(Tracked):
-    kind, rank = "lease", Rank.DESCRIPTOR
+    kind, rank = "lease", PartType.DESCRIPTOR
 
     def __init__(self, lease, creation):
         self.ref, self.name, self.creation = weakref.ref(lease), lease.name, creation

@@ -1,7 +1,7 @@
 """The first code that runs in a new interpreter that is to be guarded.
 
 A script finds this file through PYTHONPATH, and imports it as its `sitecustomize`. multiprocessing's children run it
-with `TICKET` set. Any Python may come here, so the syntax is plain, and whatever goes wrong must stay silent: the
+with `CONFIG` set. Any Python may come here, so the syntax is plain, and whatever goes wrong must stay silent: the
 parent then reports the child as unchecked.
 """
 
@@ -13,7 +13,7 @@ _loaded_before = set(sys.modules)
 _is_script = __name__ == "sitecustomize"
 
 if _is_script:  # undo all that the parent did to bring us here
-    _ticket = os.environ.pop("_PYTEST_TORCHGUARD_TICKET", "")
+    _config = os.environ.pop("_PYTEST_TORCHGUARD_CONFIG", "")
     sys.path[:] = [_entry for _entry in sys.path if _entry != _here]
     sys.path_importer_cache.pop(_here, None)
     _entries = [_entry for _entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if _entry != _here]
@@ -21,10 +21,10 @@ if _is_script:  # undo all that the parent did to bring us here
         os.environ["PYTHONPATH"] = os.pathsep.join(_entries)
     _this_module = sys.modules.pop(__name__)  # Python 2 would empty a module that nobody refers to
 else:
-    _ticket = globals()["TICKET"]
+    _config = globals()["CONFIG"]
 
 try:
-    if _ticket and sys.version_info >= (3, 10):
+    if _config and sys.version_info >= (3, 10):
         if "pytest_torchguard" not in sys.modules:
             # By its path: this interpreter may not have the plugin installed, or may have another version of it.
             import importlib.machinery
@@ -38,7 +38,7 @@ try:
 
         from pytest_torchguard.children.child import guard_new_interpreter
 
-        guard_new_interpreter(_ticket, _is_script, _loaded_before)
+        guard_new_interpreter(_config, _is_script, _loaded_before)
 except Exception:
     pass
 

@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-from pytest_torchguard.tracking.tracked import Description, Rank, Tracked
+from pytest_torchguard.tracking.tracked import Description, PartType, Tracked
 
 _UNHELD = "no object of yours or of a library's was found to hold it"
 _UNHELD_FIX = (
@@ -31,7 +31,7 @@ def read_counters(device: int) -> Counters:
 
 class OnDevice(Tracked):
     kind = "cuda"
-    rank = Rank.MEMORY
+    part_type = PartType.MEMORY
 
     def _description(self, noun: str, state: str) -> Description:
         return Description(

@@ -17,7 +17,7 @@ from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
 
 _WARN_REASON = "it leaks no resource, but later tests run with it"
 _NOTE_REASON = "later tests run with it, which may or may not matter to them"
-_MOST_LEADS = 12
+_MOST_CHANGES_SHOWN = 12
 
 
 class StateTracker(Tracker):
@@ -76,7 +76,7 @@ class StateTracker(Tracker):
                 change.undo = None
 
 
-def _leads(failure: Failure) -> Iterator[str]:
+def _possible_causes(failure: Failure) -> Iterator[str]:
     """What earlier owners have left changed, the latest first."""
     settings = dict.fromkeys(change.setting for change in failure.past(Change))
     changes = [change for setting in settings for change in setting.left_for(failure.scope)]
@@ -88,9 +88,9 @@ def _leads(failure: Failure) -> Iterator[str]:
     lines = [f"  by {owner}: {summary}" for owner, summaries in left.items() for summary in summaries]
     if lines:
         yield "A lead, which may not be the cause: this test began with state that was left changed"
-        yield from lines[:_MOST_LEADS]
-    if len(lines) > _MOST_LEADS:
-        yield f"  and {len(lines) - _MOST_LEADS} older changes"
+        yield from lines[:_MOST_CHANGES_SHOWN]
+    if len(lines) > _MOST_CHANGES_SHOWN:
+        yield f"  and {len(lines) - _MOST_CHANGES_SHOWN} older changes"
 
 
 KIND = Kind(
@@ -100,5 +100,5 @@ KIND = Kind(
     check_names=tuple(dict.fromkeys(row.name for row in ROWS)),
     takes_project_names=True,
     stable_names=True,
-    leads=_leads,
+    possible_causes=_possible_causes,
 )

@@ -1,4 +1,4 @@
-"""What a row of the table has to provide: the access to one value, or to a family of values."""
+"""What a row of the table has to provide: the access to one value, or to many values by their keys."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterable
@@ -37,7 +37,7 @@ def calls(getter: str, setter: str) -> Callable[[Any], Access | None]:
     return access
 
 
-class Family:
+class KeyedState:
     """Many values of one sort, such as the environment variables. Each becomes a `Setting` once it is touched."""
 
     def __init__(self, module: Any, description: Description, context: TrackerContext) -> None:

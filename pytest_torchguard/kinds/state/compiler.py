@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from pytest_torchguard.kinds.state.access import Access, Family, caller
+from pytest_torchguard.kinds.state.access import Access, KeyedState, caller
 from pytest_torchguard.system.patching import Call, forward
 from pytest_torchguard.tracking.values import changed_briefly, comparable, copied
 
@@ -16,7 +16,7 @@ __tracebackhide__ = True
 _HELPERS = ("site-packages/torch/utils/_config_module.py", "site-packages/torch/_dynamo/config_utils.py", "stdlib/")
 
 
-class Options(Family):
+class Options(KeyedState):
     """To read them all would take too long, so this follows the setter, and looks at what can change in place."""
 
     def start(self) -> None:

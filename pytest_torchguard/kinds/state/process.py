@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from pytest_torchguard.kinds.state.access import Access, Family
+from pytest_torchguard.kinds.state.access import Access, KeyedState
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.tracked import Description
@@ -21,7 +21,7 @@ _LAUNCHER_VARIABLES = {
 }
 
 
-class Variables(Family):
+class Variables(KeyedState):
     """A value may be a secret, so only its hash is remembered."""
 
     def start(self) -> None:
@@ -102,7 +102,7 @@ def folder(module: Any) -> Access:
     return Access(read, os.chdir)
 
 
-class SignalHandlers(Family):
+class SignalHandlers(KeyedState):
     def start(self) -> None:
         # `signal.signal` calls this one, even if a test has bound that by `from signal import signal`.
         native = self.module._signal

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from pytest_torchguard.kinds.state.access import Access, Family, Snapshot
+from pytest_torchguard.kinds.state.access import Access, KeyedState, Snapshot
 from pytest_torchguard.system.dict_version import write_counter
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin
@@ -18,7 +18,7 @@ _NAMESPACES = (
 )
 
 
-class Hooks(Family):
+class Hooks(KeyedState):
     """The hooks in a module's dicts such as `_global_forward_hooks`. A key is the dict's name and the handle's id."""
 
     def start(self) -> None:
@@ -53,7 +53,7 @@ class Hooks(Family):
         )
 
 
-class Functions(Family):
+class Functions(KeyedState):
     """A key is the name of a module or class, and that of its attribute."""
 
     def start(self) -> None:

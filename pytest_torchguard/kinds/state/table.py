@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pytest_torchguard.kinds.state import compiler, modes, operators, precision, process, registries
-from pytest_torchguard.kinds.state.access import Access, Family, calls
+from pytest_torchguard.kinds.state.access import Access, KeyedState, calls
 
 
 class Row(NamedTuple):
@@ -15,7 +15,7 @@ class Row(NamedTuple):
     #: It is watched once the tests have imported this module. Nobody can change it before that.
     module: str
     #: How to read it and put it back, given that module.
-    access: Callable[[Any], Access | None] | type[Family] | type[operators.Operators]
+    access: Callable[[Any], Access | None] | type[KeyedState] | type[operators.Operators]
     fix: str
     #: The module's function that sets it. It is patched, so that the finding has a line.
     setter: str = ""

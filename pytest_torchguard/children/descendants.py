@@ -1,4 +1,4 @@
-"""What is known of each launch and each child, put together from the news that they post."""
+"""What is known of each launch and each child, put together from the records that they post."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ class Child:
     launch: str | None = None
     listening: bool = False
     checking: bool = False
-    #: Whether it has left an order unanswered. Nobody waits for it again until it does answer one.
+    #: Whether it has left a request unanswered. Nobody waits for it again until it does answer one.
     silent: bool = False
     answers: dict[Owner, list[Finding]] = field(default_factory=dict)
     work: WorkEnded | None = None
@@ -39,16 +39,16 @@ class Launch:
     shell_status: int | None = None
 
 
-class Family:
-    def __init__(self, news: Journal) -> None:
-        self._news = news
+class Descendants:
+    def __init__(self, to_parent: Journal) -> None:
+        self._to_parent = to_parent
         self.launches: dict[str, Launch] = {}
         self.children: dict[int, Child] = {}
 
     def catch_up(self) -> None:
-        for record in self._news.unread():
+        for record in self._to_parent.unread():
             if isinstance(record, Launched):
-                self.launches[record.ticket.launch] = Launch(record, record.ticket.owner)
+                self.launches[record.config.launch] = Launch(record, record.config.owner)
             elif isinstance(record, records.ShellEnded):
                 if launch := self.launches.get(record.launch):
                     launch.shell_status = record.status
@@ -56,7 +56,7 @@ class Family:
                 _apply(record, self.children.setdefault(record.pid, Child(record.pid)))
 
     def pythons_of(self, launch: Launch) -> list[Child]:
-        return [child for child in self.children.values() if child.launch == launch.record.ticket.launch]
+        return [child for child in self.children.values() if child.launch == launch.record.config.launch]
 
     def process_of(self, launch: Launch) -> Child:
         """The process that was started, which may be a shell."""
@@ -65,10 +65,10 @@ class Family:
 
     def top_of(self, launch: Launch) -> Launch:
         """The launch by pytest's own process from which this one descends."""
-        return self.launches.get(launch.record.ticket.top_launch, launch)
+        return self.launches.get(launch.record.config.top_launch, launch)
 
     def forget(self, launch: Launch) -> None:
-        del self.launches[launch.record.ticket.launch]
+        del self.launches[launch.record.config.launch]
         for child in self.process_of(launch), *self.pythons_of(launch):
             self.children.pop(child.pid, None)
 
