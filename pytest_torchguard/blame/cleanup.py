@@ -60,11 +60,8 @@ class CleanUp:
 
     def _release_parts(self, group: Group, part_type: PartType) -> None:
         # A process that has ended may have left children.
-        parts = [
-            part
-            for part in (group.parts if part_type is PartType.PROCESS else self._left_of(group))
-            if part.part_type is part_type
-        ]
+        candidates = group.parts if part_type is PartType.PROCESS else self._left_of(group)
+        parts = [part for part in candidates if part.part_type is part_type]
         if not parts:
             return
         if part_type is PartType.THREAD and self._done[group]:

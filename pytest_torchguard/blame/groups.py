@@ -58,9 +58,8 @@ class Group:
     def handles(self) -> set[Hashable]:
         part_type = self.lead.part_type
         parts = self.parts if self.least_total is None else _heavier_half(self.parts)
-        handles = {
-            handle for part in parts if part.part_type == part_type and part.holdable for handle in part.handles()
-        }
+        holdable = [part for part in parts if part.part_type == part_type and part.holdable]
+        handles = {handle for part in holdable for handle in part.handles()}
         if self.composite and (instance := self.composite.ref()) is not None:
             # Names count too, because whoever has a shared memory segment's name can unlink it.
             return {id(instance), *(handle for handle in handles if is_handle(handle, "name"))}

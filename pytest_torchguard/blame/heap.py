@@ -188,15 +188,15 @@ def reached(roots: Iterable[object], wanted: Collection[Hashable], limit: int = 
 
 
 class WalkFromModules(Walk):
-    """It enters only these modules' classes. Any other class would lead on into the whole of its library."""
+    """It enters only some modules' classes. Any other class would lead on into the whole of its library."""
 
-    def __init__(self, wanted: Collection[Hashable], limit: int, modules: Collection[str]) -> None:
+    def __init__(self, wanted: Collection[Hashable], limit: int, enters: Callable[[str], bool]) -> None:
         super().__init__(wanted, limit, class_data=True)
-        self._modules = modules
+        self._enters = enters
 
     def expander(self, cls: type) -> Expander:
         def in_own_class(item: type) -> Iterable[object]:
             module = class_attributes(item).get("__module__")
-            return _in_class(item) if type(module) is str and module in self._modules else ()
+            return _in_class(item) if type(module) is str and self._enters(module) else ()
 
         return in_own_class if type.__subclasscheck__(type, cls) else super().expander(cls)

@@ -26,7 +26,7 @@ class Root(NamedTuple):
 
 
 def walk_from(roots: list[Root], wanted: Collection[Hashable], limit: int) -> Walk:
-    return WalkFromModules(wanted, limit, {root.module for root in roots})
+    return WalkFromModules(wanted, limit, {root.module for root in roots}.__contains__)
 
 
 def _globals(sources: SourceFiles, wanted: Callable[[str, CodeOrigin], bool]) -> list[Root]:

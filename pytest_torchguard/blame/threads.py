@@ -11,7 +11,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.heap import Expander, Walk
+from pytest_torchguard.blame.heap import Expander, WalkFromModules
 from pytest_torchguard.blame.roots import frames_from, locals_of
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 from pytest_torchguard.system.thread_states import Waiting, waiting_for
@@ -106,12 +106,16 @@ def _named_globals(code: CodeType, namespace: dict[str, Any]) -> list[object]:
     return values + [value for each in inner for value in _named_globals(each, namespace)]
 
 
-class _WalkThroughCalls(Walk):
+class _WalkThroughCalls(WalkFromModules):
     """It also follows the globals that the user's functions use, since a thread may call those functions."""
 
     def __init__(self, wanted: set[Hashable], sources: SourceFiles) -> None:
-        super().__init__(wanted, _MOST_STEPS, class_data=True)
+        super().__init__(wanted, _MOST_STEPS, self._is_user_or_library)
         self._sources = sources
+
+    def _is_user_or_library(self, module: str) -> bool:
+        file = attributes(sys.modules.get(module)).get("__file__")
+        return type(file) is str and self._sources.code_origin(file) in (CodeOrigin.USER, CodeOrigin.LIBRARY)
 
     def expander(self, cls: type) -> Expander:
         expand = super().expander(cls)

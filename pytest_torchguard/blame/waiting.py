@@ -108,9 +108,8 @@ class _Remaining:
             instance = leak.group.composite.ref() if leak.group.composite else None
             return None if instance is None else weakref.ref(instance, on_death)
 
-        watches = list(
-            map(watch, self.describe([group for group in self.groups if group.lead.part_type is PartType.PROCESS]))
-        )
+        with_processes = [group for group in self.groups if group.lead.part_type is PartType.PROCESS]
+        watches = list(map(watch, self.describe(with_processes)))
         # Try the young generations first: that takes about 1% of a full collection's time.
         for generation in 1, 2:
             if any(group.lead.holdable for group in self.groups):

@@ -224,9 +224,8 @@ class ChildGuard:
         config = self._config
         if config.owner.type == "test":
             return True
-        switches = [
-            request for request in config.options.requests(config.requests_from).unread() if isinstance(request, Switch)
-        ]
+        requests = config.options.requests(config.requests_from).unread()
+        switches = [request for request in requests if isinstance(request, Switch)]
         return Switch(config.owner, is_fixture_teardown=True) in switches
 
     def _wrap_exit(self, end_now: Call) -> Call:

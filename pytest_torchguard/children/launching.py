@@ -163,9 +163,8 @@ class Launcher:
             launched, command = notify(CHECK, self._prepare_system, command) or (None, command)
             status = system(command)
             if launched and status != -1:
-                notify(
-                    CHECK, self._to_parent.post, ShellEnded(launched.config.launch, os.waitstatus_to_exitcode(status))
-                )
+                ended = ShellEnded(launched.config.launch, os.waitstatus_to_exitcode(status))
+                notify(CHECK, self._to_parent.post, ended)
             return status
 
         return wrapper

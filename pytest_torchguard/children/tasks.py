@@ -55,7 +55,7 @@ class _LoopVariables(RunnerReferences):
 class Tasks:
     def __init__(
         self, monitor: Monitor, config: ChildConfig, start_up: OwnerScope, stamp: Callable[[Finding], Finding]
-    ):
+    ) -> None:
         """`start_up` is the scope that is running. `stamp` adds this process to a finding."""
         self._monitor = monitor
         self._patches = monitor.context.patches
