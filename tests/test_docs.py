@@ -12,8 +12,9 @@ from pytest_torchguard.shutdown import signatures
 ROOT = Path(__file__).parents[1]
 
 
-def first_column(page):
-    return set(re.findall(r"^\| `([\w.-]+)[^`]*`", (ROOT / "docs" / page).read_text(), re.MULTILINE))
+def first_column(page, until="\0"):
+    text = (ROOT / "docs" / page).read_text().partition(until)[0]
+    return set(re.findall(r"^\| `([\w.-]+)[^`]*`", text, re.MULTILINE))
 
 
 def test_options_page_lists_the_real_options(suite):
@@ -33,7 +34,7 @@ def test_kinds_page_lists_every_kind_and_check():
 
 def test_formats_page_lists_every_json_field(suite):
     report = suite.write(LEAK).guarded().report
-    assert first_column("formats.md") == {*report, *report["findings"][0]}
+    assert first_column("formats.md", until="## Baseline") == {*report, *report["findings"][0]}
 
 
 def test_contributing_pages_kind_works_as_written(suite):

@@ -56,6 +56,8 @@ class Portable:
 
     def _path(self, fd: int, status: os.stat_result) -> str:
         try:
+            if unmocked.F_GETPATH is None and sys.platform == "linux":
+                return unmocked.readlink(f"/dev/fd/{fd}")  # psutil leaves out deleted files, such as shared tensors
             if unmocked.F_GETPATH is None:
                 return next((file.path for file in self._me.open_files() if file.fd == fd), "")
             answer = unmocked.fcntl(fd, unmocked.F_GETPATH, bytes(_MACOS_LONGEST_PATH))

@@ -125,4 +125,4 @@ def test_xdist_worker_that_crashes(suite):
     suite.write(LEAK + "import os\ndef test_crashes(): os.abort()\ndef test_after(): pass")
     result = suite.guarded(*XDIST[:2], "-n1")
     assert "crashed while running 'test_it.py::test_crashes'" in result.output
-    assert (result.status, result.verdicts, result.report["exit"]) == (1, ONE_LEAK, "clean")
+    assert (result.status, result.verdicts, result.report["exit"]) == (1, ONE_LEAK, "unwatched")

@@ -4,6 +4,7 @@ import asyncio
 import http.server
 import logging.handlers
 import queue
+import signal
 import threading
 import urllib.request
 import zipfile
@@ -16,6 +17,8 @@ import pyarrow.parquet
 import pytest
 
 KEPT = []
+# pyarrow opens its pipes only if Ctrl-C has a handler, which a run in the background lacks.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def test_first_pyarrow_use(tmp_path):
