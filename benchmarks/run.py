@@ -71,8 +71,9 @@ def speed(options):
 
 def leaks(options):
     measure = functools.partial(run, statuses=(0, 1))
-    title = "300 tests of 10 ms beside idle threads, a third of which leak a file"
-    yield title, *ratios(workloads.leaking_beside_idle_threads(), [OURS], options.pairs, measure)
+    for count, milliseconds in (60, 100), (300, 10):
+        title = f"{count} tests of {milliseconds} ms beside idle threads, a third of which leak a file"
+        yield title, *ratios(workloads.leaking_beside_idle_threads(count, milliseconds), [OURS], options.pairs, measure)
 
 
 def calls(options):

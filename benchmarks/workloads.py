@@ -115,8 +115,8 @@ def leaking(count=500):
     return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
 
 
-def leaking_beside_idle_threads(count=300):
-    """Each test does about 10 ms of work, and every third one leaks a file."""
+def leaking_beside_idle_threads(count, milliseconds):
+    """Each test computes for about that long, and every third one leaks a file."""
     prelude = """
 import concurrent.futures, http.server, queue, socket, threading
 KEPT, POOL, LISTENER = [], concurrent.futures.ThreadPoolExecutor(1), socket.create_server(("127.0.0.1", 0))
@@ -125,7 +125,7 @@ SERVER = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHan
 for target in LISTENER.accept, queue.SimpleQueue().get, SERVER.serve_forever:
     threading.Thread(target=target, daemon=True).start()
 """
-    return suite(count, "sum(range(600_000))\n    if n % 3 == 0: KEPT.append(open(__file__))", prelude)
+    return suite(count, f"sum(range({milliseconds * 60_000}))\n    if n % 3 == 0: KEPT.append(open(__file__))", prelude)
 
 
 def patched_calls():

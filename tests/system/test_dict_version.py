@@ -15,3 +15,8 @@ def test_the_counter_changes_with_each_write_and_with_no_read(owner):
         counts.append(counter.value)
         assert (owner.attribute, counter.value) == (value, counts[-1])
     assert len(set(counts)) == 100
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="dicts still have a counter")
+def test_a_python_without_the_counter_is_noticed():
+    assert write_counter({}) is None
