@@ -33,7 +33,7 @@ def identity(value: Any) -> Identity:
         return Identity((id(value.__self__), *function.ids), function.name, function.place)
     if cls is functools.partial:
         function = identity(value.func)
-        return Identity((id(value),), function.name, function.place)
+        return Identity((id(value),), f"a partial of {function.name}", function.place)
     if cls is FunctionType:
         code = value.__code__
         name = value.__qualname__.rpartition("<locals>.")[2]

@@ -72,6 +72,9 @@ def test_what_torch_saves_is_a_checkpoint_under_any_name(suite):
             torch.save(1, "part/state", _use_new_zipfile_serialization=False)
             os.rename("part", "step-1")
 
+        def test_torchscript():
+            torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "traced")
+
         def test_tmp_path(tmp_path):
             torch.save(1, tmp_path / "weights")
     """)
@@ -80,4 +83,5 @@ def test_what_torch_saves_is_a_checkpoint_under_any_name(suite):
         "test_path": str(suite.path / "weights"),
         "test_file_then_rename": str(suite.path / "latest"),
         "test_folder_then_rename": str(suite.path / "step-1/state"),
+        "test_torchscript": str(suite.path / "traced"),
     }

@@ -54,6 +54,10 @@ def test_method_put_back_by_hand():
     torch.Tensor.cpu = original
 
 
+def test_first_step_wraps_the_optimizers_method():
+    torch.optim.AdamW([torch.ones(1, requires_grad=True)]).step()
+
+
 def test_option_put_back():
     import torch._dynamo
 
@@ -135,6 +139,10 @@ def test_function():
 
 def test_inherited_method():
     torch.Tensor.cuda = lambda self: self  # expect note state without origin
+
+
+def test_method_of_a_layer():
+    torch.nn.Linear.forward = lambda self, batch: batch  # expect note state without origin
 
 
 def test_anomaly_detection():

@@ -40,13 +40,18 @@ class Disk(Tracker):
         for name in "rename", "replace":
             context.patches.after("disk", os, name, self._renamed)
         context.imports.when_loaded("disk", "safetensors.torch", self._patch_safetensors)
+        context.imports.when_loaded("disk", "torch", self._patch_torchscript)
 
     def _patch_safetensors(self, module: Any) -> None:
-        def saved(result: None, tensors: object, filename: object, *args: object, **kwargs: object) -> None:
-            self._file_begun(filename, is_checkpoint=True)
+        # Every `save_file` goes through this, however it was imported.
+        self.context.patches.after("disk", module, "serialize_file", self._saved_by_native_code)
 
-        # It writes in native code. Every `save_file` goes through this, however it was imported.
-        self.context.patches.after("disk", module, "serialize_file", saved)
+    def _patch_torchscript(self, torch: Any) -> None:
+        for cls in torch._C.ScriptModule, torch._C.ScriptFunction:
+            self.context.patches.after("disk", cls, "save", self._saved_by_native_code)
+
+    def _saved_by_native_code(self, result: None, saved: object, filename: object, *args: Any, **kwargs: Any) -> None:
+        self._file_begun(filename, is_checkpoint=True)
 
     def _folder_made(self, result: None, path: object, *args: object, dir_fd: object = None, **kwargs: object) -> None:
         if dir_fd is not None or not (path := absolute(path)) or self._places.of(path) is Place.MANAGED:

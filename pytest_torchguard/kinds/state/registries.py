@@ -13,8 +13,10 @@ from pytest_torchguard.tracking.values import identity
 #: The modules and classes, below `torch`, whose functions are watched.
 _NAMESPACES = (
     *("autograd", "cuda", "distributed", "hub", "jit", "multiprocessing", "nn", "nn.functional", "nn.init", "optim"),
-    *("amp", "backends.mps", "compiler", "utils.checkpoint", "utils.data"),
-    *("Tensor", "nn.Module", "optim.Optimizer", "utils.data.DataLoader"),
+    *("amp", "compiler", "cuda.amp", "fft", "linalg", "nn.parallel", "nn.utils", "optim.lr_scheduler", "special"),
+    *("backends.cuda", "backends.mps", "utils.checkpoint", "utils.data"),
+    *("Tensor", "nn.Module", "nn.Conv2d", "nn.Embedding", "nn.LayerNorm", "nn.Linear", "utils.data.DataLoader"),
+    *("nn.parallel.DistributedDataParallel", "optim.Optimizer", "optim.Adam", "optim.AdamW", "optim.SGD"),
 )
 
 
