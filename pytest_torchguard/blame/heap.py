@@ -99,7 +99,10 @@ class Walk:
         self._hidden: dict[int, _Hidden] = {}
 
     def expander(self, cls: type) -> Expander:
-        """How to list what an object of this type refers to."""
+        """How to list what an object of this type refers to.
+
+        The result must not refer to the walk. That cycle would keep all that the walk has met until a collection.
+        """
         module = class_attributes(cls).get("__module__")
         if type.__subclasscheck__(type, cls):
             return _in_class if self._class_data else _methods
@@ -195,8 +198,11 @@ class WalkFromModules(Walk):
         self._enters = enters
 
     def expander(self, cls: type) -> Expander:
-        def in_own_class(item: type) -> Iterable[object]:
-            module = class_attributes(item).get("__module__")
-            return _in_class(item) if type(module) is str and self._enters(module) else ()
+        if type.__subclasscheck__(type, cls):
+            return functools.partial(_in_class_of, self._enters)
+        return super().expander(cls)
 
-        return in_own_class if type.__subclasscheck__(type, cls) else super().expander(cls)
+
+def _in_class_of(enters: Callable[[str], bool], cls: type) -> Iterable[object]:
+    module = class_attributes(cls).get("__module__")
+    return _in_class(cls) if type(module) is str and enters(module) else ()

@@ -1,9 +1,11 @@
 """Which threads may still release a leak? If none may, there is nothing to wait for.
 
 A thread counts if it is awake and concerned. It is concerned if the owner started it, if it runs an executor's task,
-or if it can reach the leak. So a fixture's server, a heartbeat and an idle pool make nothing wait.
+if it can reach the leak, or if it is running at this moment. So a fixture's server, a heartbeat and an idle pool make
+nothing wait.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Hashable, Iterable
@@ -38,7 +40,8 @@ def _look(groups: list[Group], scope: OwnerScope, until: float, context: Tracker
     frames = sys._current_frames()
     del frames[unmocked.get_ident()]  # otherwise this frame refers to itself, and keeps its callers' locals alive
     threads = {thread: frames.get(thread.ident or 0) for thread in unmocked.threads() if _may_work(thread)}
-    awake = [thread for thread, frame in threads.items() if _is_awake(thread, frame, until, context)]
+    states = {thread: waiting_for(thread, frame, until) for thread, frame in threads.items()}
+    awake = [thread for thread, waiting in states.items() if _is_awake(waiting, context)]
     if not awake:
         return []
 
@@ -50,7 +53,8 @@ def _look(groups: list[Group], scope: OwnerScope, until: float, context: Tracker
         creation, frame = context.thread_creations.get(thread), threads[thread]
         if frame is None or _runs_a_task(frame) or (creation and creation.scope.owner == scope.owner):
             return True
-        return _reaches(frame, wanted, context.sources)
+        # A running thread may be in the middle of dropping the leak, which none of its variables then leads to.
+        return states[thread] is Waiting.PROCESSOR or _reaches(frame, wanted, context.sources)
 
     # Whoever holds the queue or the event on which a concerned thread sleeps may wake it.
     sleepers = [frame for thread, frame in threads.items() if frame and thread not in awake and concerned(thread)]
@@ -76,10 +80,9 @@ def _may_work(thread: threading.Thread) -> bool:
     return type(thread).__module__ != "tqdm._monitor" and not thread.name.startswith("pytest_timeout")
 
 
-def _is_awake(thread: threading.Thread, frame: FrameType | None, until: float, context: TrackerContext) -> bool:
+def _is_awake(waiting: Waiting, context: TrackerContext) -> bool:
     """Whether it runs, or may wake without the help of another thread."""
-    waiting = waiting_for(thread, frame, until)
-    return waiting is Waiting.NOTHING or (waiting is Waiting.INPUT and bool(context.system.children()))
+    return bool(context.system.children()) if waiting is Waiting.INPUT else waiting is not Waiting.ANOTHER_THREAD
 
 
 def _runs_a_task(frame: FrameType | None) -> bool:
@@ -110,18 +113,19 @@ class _WalkThroughCalls(WalkFromModules):
     """It also follows the globals that the user's functions use, since a thread may call those functions."""
 
     def __init__(self, wanted: set[Hashable], sources: SourceFiles) -> None:
-        super().__init__(wanted, _MOST_STEPS, self._is_user_or_library)
+        super().__init__(wanted, _MOST_STEPS, functools.partial(_is_user_or_library, sources))
         self._sources = sources
-
-    def _is_user_or_library(self, module: str) -> bool:
-        file = attributes(sys.modules.get(module)).get("__file__")
-        return type(file) is str and self._sources.code_origin(file) in (CodeOrigin.USER, CodeOrigin.LIBRARY)
 
     def expander(self, cls: type) -> Expander:
         expand = super().expander(cls)
+        return functools.partial(_with_globals, expand, self._sources) if cls is FunctionType else expand
 
-        def with_globals(function: FunctionType) -> Iterable[object]:
-            is_users = self._sources.code_origin(function.__code__.co_filename) is CodeOrigin.USER
-            return [*expand(function), *(_named_globals(function.__code__, function.__globals__) if is_users else ())]
 
-        return with_globals if cls is FunctionType else expand
+def _is_user_or_library(sources: SourceFiles, module: str) -> bool:
+    file = attributes(sys.modules.get(module)).get("__file__")
+    return type(file) is str and sources.code_origin(file) in (CodeOrigin.USER, CodeOrigin.LIBRARY)
+
+
+def _with_globals(expand: Expander, sources: SourceFiles, function: FunctionType) -> Iterable[object]:
+    is_users = sources.code_origin(function.__code__.co_filename) is CodeOrigin.USER
+    return [*expand(function), *(_named_globals(function.__code__, function.__globals__) if is_users else ())]

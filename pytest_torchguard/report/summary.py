@@ -74,7 +74,7 @@ def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
     """At most ten lines, one for each group of notes that are alike."""
     groups: dict[object, list[Finding]] = collections.defaultdict(list)
     for note in notes:
-        groups[note.kind, note.subject, note.origin].append(note)
+        groups[note.kind, note.subject].append(note)
     largest_first = sorted(groups.values(), key=lambda group: (-sum(note.size for note in group), -len(group)))
     shown = largest_first if settings.verbose else largest_first[: _GROUPS_SHOWN - 1]
     for group in shown:

@@ -11,7 +11,9 @@ from pytest_torchguard.system.unmocked import read_file, unmocked
 
 
 class Waiting(enum.Enum):
-    #: It runs, or will wake by itself in time, or we can't tell.
+    #: It runs right now, or would if a core were free.
+    PROCESSOR = enum.auto()
+    #: It will wake by itself in time, or we can't tell.
     NOTHING = enum.auto()
     #: For a lock, a queue, an event or a client, or for a time that is too far off.
     ANOTHER_THREAD = enum.auto()
@@ -45,7 +47,7 @@ _SYSTEM_CALLS = {
     },
 }.get(os.uname().machine if sys.platform == "linux" else "", {})
 _FOREVER = 0xFFFFFFFF  # -1 milliseconds, as a C int
-_FUTEX_WAIT_UNTIL, _FUTEX_PRIVATE = 9, 128
+_FUTEX_WAIT_UNTIL, _FUTEX_PRIVATE, _FUTEX_WALL_CLOCK = 9, 128, 256
 _SLEEP_UNTIL = [1, 1]  # CLOCK_MONOTONIC and TIMER_ABSTIME
 
 
@@ -54,7 +56,7 @@ def waiting_for(thread: threading.Thread, frame: FrameType | None, until: float)
     try:
         words = read_file(f"/proc/self/task/{thread.native_id}/syscall").split()
         if words[0] == b"running":
-            return Waiting.NOTHING
+            return Waiting.PROCESSOR
         if name := _SYSTEM_CALLS.get(int(words[0])):
             return _by_system_call(name, [int(word, 16) for word in words[1:]], until)
     except OSError:
@@ -67,7 +69,9 @@ def _by_system_call(name: str, arguments: list[int], until: float) -> Waiting:
         case "accept":
             asleep = True
         case "futex":
-            has_deadline = arguments[1] & ~_FUTEX_PRIVATE == _FUTEX_WAIT_UNTIL
+            has_deadline = arguments[1] & ~(_FUTEX_PRIVATE | _FUTEX_WALL_CLOCK) == _FUTEX_WAIT_UNTIL
+            if arguments[1] & _FUTEX_WALL_CLOCK:  # in a Python that was built for an old glibc, as conda's is
+                until += unmocked.time() - unmocked.monotonic()
             asleep = not arguments[3] or (has_deadline and _time_at(arguments[3]) > until)
         case "clock_nanosleep":
             asleep = arguments[:2] == _SLEEP_UNTIL and _time_at(arguments[2]) > until

@@ -51,7 +51,9 @@ def _tensor(tensor: Any) -> Iterator[Hashable]:
     native = _native()
     base = native._TensorBase
     found: list[Hashable] = []
-    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
+    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+        if not native._has_storage(tensor):  # a sparse one
+            return
         found += _storage(base.untyped_storage(tensor))
         if not (_shows_saved_tensors() or base.is_leaf.__get__(tensor)):
             found.append(GRAPH)

@@ -91,3 +91,47 @@ def test_a_thread_at_work_gets_its_time(suite):
     """)
     result = suite.guarded("-otorchguard_grace=60")
     assert (result.status, result.verdicts, result.report["switched_off"]) == (0, [], {})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells that a thread is running")
+def test_a_running_thread_gets_its_time_though_no_variable_leads_to_the_leak(suite):
+    suite.write("""
+        import hashlib, queue, threading
+        JOBS, TAKEN = queue.SimpleQueue(), threading.Event()
+
+        def work():
+            # The file is only on the interpreter's stack, while the hash runs without the GIL.
+            (JOBS.get(), TAKEN.set(), hashlib.pbkdf2_hmac("sha256", b"", b"", 3_000_000))[0].close()
+
+        threading.Thread(target=work, daemon=True).start()
+
+        def test_it():
+            JOBS.put(open(__file__))
+            TAKEN.wait()
+    """)
+    assert suite.guarded("-otorchguard_grace=60").verdicts == []
+
+
+def test_a_check_keeps_none_of_the_objects_that_it_has_searched(suite):
+    suite.write(IDLE, "conftest.py").write("""
+        import gc, threading, weakref, conftest
+        gc.disable()
+        KEPT = []
+
+        class Model:
+            def forward(self): pass
+
+        def watch():
+            while KEPT is not None:
+                conftest.time.sleep(0.01)
+
+        conftest.start(watch)
+
+        def test_leaks():
+            KEPT.extend([open(__file__), [[Model, Model()]]])
+
+        def test_last_reference_frees_it():
+            model = weakref.ref(KEPT.pop()[0][1])
+            assert model() is None
+    """)
+    assert suite.guarded("-otorchguard_grace=0").junit("failure") == ["test_leaks"]

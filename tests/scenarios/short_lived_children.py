@@ -94,7 +94,7 @@ def test_server_thread_that_the_test_stops():
 
 
 def raise_at_exit():
-    atexit.register(int, "x")  # expect fail exit of test_error_ignored_at_exit
+    atexit.register(lambda: int("x"))  # expect fail exit of test_error_ignored_at_exit
 
 
 def test_error_ignored_at_exit():
