@@ -15,6 +15,7 @@ def outcomes(result):
     }
 
 
+@pytest.mark.linux
 def test_resources_are_released(suite, mode):
     result = suite.check_scenario("cleanup", "--torchguard-cleanup", "-otorchguard_grace=0.1", *mode)
     found = outcomes(result)
@@ -33,6 +34,7 @@ def test_resources_are_released(suite, mode):
     assert (result.report["exit"], "resource_tracker" in result.output) == ("clean", False)
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_torchs_resources_and_settings_are_released(suite):
     suite.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -42,6 +44,7 @@ def test_torchs_resources_and_settings_are_released(suite):
     assert result.report["exit"] == "clean"
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_each_row_of_state_is_put_back(suite):
     suite.write("def test_victim(): assert False", "test_victim.py")

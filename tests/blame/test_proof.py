@@ -11,6 +11,7 @@ def holders(result):
     return {finding["owner"]["name"].partition("::")[2]: finding["holder"] for finding in result.findings}
 
 
+@pytest.mark.linux
 @linux_only
 def test_native_descriptors(suite):
     found = holders(suite.check_scenario("native", "--torchguard-strict"))
@@ -18,6 +19,7 @@ def test_native_descriptors(suite):
     assert [found[name] for name in kept] == [f"test_native.KEPT[{index}]" for index in (0, 2, 3, 5)]
 
 
+@pytest.mark.linux
 @linux_only
 def test_libraries(suite):
     for name in "joblib", "lmdb", "pyarrow":
@@ -28,6 +30,7 @@ def test_libraries(suite):
     assert found["test_view_of_a_memmap_kept"].startswith("test_libraries.KEPT[3].base")
 
 
+@pytest.mark.linux
 @linux_only
 def test_a_likely_holder_only_warns(suite):
     suite.write("""
@@ -72,6 +75,7 @@ def test_a_librarys_pool_is_no_leak_unless_each_call_adds_one(suite):
     assert suite.guarded().verdicts == [("test_added", "fail", "thread"), ("test_reused", "note", "thread")]
 
 
+@pytest.mark.linux
 @linux_only
 def test_another_programs_fork_server_is_no_singleton(suite):
     suite.write("""
@@ -117,6 +121,7 @@ def test_what_only_a_recorded_warning_or_error_keeps_fails_nothing(suite):
     assert suite.guarded("-Wdefault").verdicts == [("test_running_child_is_still_a_leak", "fail", "process")]
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 @linux_only
 def test_torch_objects(suite):
@@ -167,6 +172,7 @@ def test_torch_objects(suite):
     ]
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_an_unfinished_asynchronous_save_is_told_to_wait_for_its_future(suite):
     if metadata.version("torch").startswith("2.0."):

@@ -1,7 +1,5 @@
 """The grace time here is longer than the harness waits, so a needless wait fails the test without any timing."""
 
-import sys
-
 import pytest
 
 NO_WAIT_IS_NEEDED = "-otorchguard_grace=1000"
@@ -40,7 +38,7 @@ def test_idle_threads_make_no_leak_wait(suite):
     assert suite.guarded(NO_WAIT_IS_NEEDED).verdicts == [("test_file", "fail", "fd"), ("test_thread", "fail", "thread")]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what a thread is blocked in")
+@pytest.mark.linux
 def test_the_tests_own_idle_threads_and_notes_wait_for_nothing(suite):
     suite.write(IDLE, "conftest.py").write("""
         import ctypes, conftest
@@ -93,7 +91,7 @@ def test_a_thread_at_work_gets_its_time(suite):
     assert (result.status, result.verdicts, result.report["switched_off"]) == (0, [], {})
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells that a thread is running")
+@pytest.mark.linux
 def test_a_running_thread_gets_its_time_though_no_variable_leads_to_the_leak(suite):
     suite.write("""
         import hashlib, queue, threading

@@ -64,6 +64,7 @@ WITH_TORCH = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("prelude", "cases"),
     [(PRELUDE, WITHOUT_TORCH), pytest.param(PRELUDE + TORCH, WITH_TORCH, marks=pytest.mark.torch)],

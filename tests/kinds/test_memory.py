@@ -20,6 +20,7 @@ def no_walk():
 """
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_scenario(suite, mode):
     result = suite.check_scenario("memory", *mode, unless_skipped={"test_loss_keeps_its_graph"})

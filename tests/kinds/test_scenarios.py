@@ -10,6 +10,7 @@ WITHOUT_TORCH = ["fd", "process", "thread", "shm", "fixtures"]
 WITH_TORCH = [pytest.param(name, marks=pytest.mark.torch) for name in ("dataloader", "state", "checkpoint", "teardown")]
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", WITHOUT_TORCH + WITH_TORCH)
 def test_scenario(suite, name, mode):
     assert suite.check_scenario(name, *mode).report["exit"] == "clean"
@@ -23,6 +24,7 @@ def test_scenario_on_the_psutil_back_end(suite, name):
     assert "psutil back end" in result.output
 
 
+@pytest.mark.linux
 def test_leaks_are_found_after_a_test_has_closed_our_descriptors(suite):
     suite.write("""
         import ctypes, io, os
@@ -82,6 +84,7 @@ def test_torch_imported_in_the_middle_of_a_test_is_tracked(suite):
     assert suite.guarded().verdicts == [("test_imports_and_leaks", "fail", "shm")]
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_batches_waiting_in_the_iterator_are_part_of_it(suite):
     suite.write("""
@@ -106,6 +109,7 @@ def test_batches_waiting_in_the_iterator_are_part_of_it(suite):
     assert "prefetched tensor" in finding["details"]["also holds"]
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_compiled_code_runs_through_the_patches(suite):
     if metadata.version("torch").startswith("2.0."):

@@ -27,6 +27,7 @@ def subjects(findings):
     return sorted((each["owner"]["name"].split("::")[-1], each["subject"]) for each in findings)
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_each_row_is_a_note_that_a_failing_test_names(suite):
     suite.write("def test_victim(): assert False", "test_victim.py")

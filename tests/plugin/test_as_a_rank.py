@@ -34,6 +34,7 @@ def run_ranks(suite, *args):
     return [rank.wait(120) for rank in ranks]
 
 
+@pytest.mark.linux
 def test_each_rank_has_its_own_reports(suite):
     suite.write(LEAKS)
     assert run_ranks(suite, "--torchguard", "--torchguard-json=out.json", "--torchguard-html=out.html") == [1, 1]
@@ -44,6 +45,7 @@ def test_each_rank_has_its_own_reports(suite):
         assert (suite.path / f"out.rank{rank}.html").exists()
 
 
+@pytest.mark.linux
 def test_an_entry_stays_until_no_rank_needs_it(suite):
     def updated():
         assert run_ranks(suite, *GATE, "--torchguard-update-baseline") == [0, 0]

@@ -100,6 +100,7 @@ def test_report_gate(suite):
     assert seen == [report]
 
 
+@pytest.mark.linux
 def test_xdist_exit_timeout(suite):
     conftest = """
         from xdist.workermanage import NodeManager

@@ -121,6 +121,7 @@ def test_warnings_as_errors_and_strict_markers(suite):
     assert (result.status, result.findings) == (0, [])
 
 
+@pytest.mark.linux
 def test_xdist_worker_that_crashes(suite):
     suite.write(LEAK + "import os\ndef test_crashes(): os.abort()\ndef test_after(): pass")
     result = suite.guarded(*XDIST[:2], "-n1")

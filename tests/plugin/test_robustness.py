@@ -57,6 +57,7 @@ def test_verdicts_under_hostile_tests(suite, hostility):
     assert "2 failed, 2 passed" in result.output
 
 
+@pytest.mark.linux
 def test_forked_child_is_left_alone(suite):
     suite.write("""
         import os, threading
@@ -172,6 +173,7 @@ def test_full_disk_loses_nothing(suite):
     assert not list(suite.path.glob(".*.tmp"))
 
 
+@pytest.mark.linux
 def test_full_disk_while_amending_reports_keeps_the_exit_verdict(suite):
     suite.write(f"def test_it():\n    {ABORT_AT_EXIT}").write(FULL_DISK, "full_disk.py")
     result = suite.plain("--torchguard", "-pfull_disk")

@@ -184,6 +184,7 @@ def test_damaged_baseline_is_never_overwritten(adopted):
     assert "known.txt:6" in result.output
 
 
+@pytest.mark.linux
 def test_exit_finding_is_recorded_and_then_costs_no_replay(suite):
     suite.ini("torchguard_baseline = known.txt").write(f"def test_it():\n    {ABORT_AT_EXIT}")
     suite.guarded("--torchguard-update-baseline", *XDIST)

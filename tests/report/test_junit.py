@@ -10,6 +10,7 @@ def fail():
 """
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("flags", "prefix"),
     [((), ""), (("--junit-prefix=ci.gpu", "-ojunit_family=xunit1", "-ojunit_logging=all"), "ci.gpu.")],
@@ -32,6 +33,7 @@ def test_exit_fails_the_right_one_of_tests_with_one_name(suite, flags, prefix):
     assert (junit.get("tests"), junit.get("failures")) == ("4", "2")
 
 
+@pytest.mark.linux
 def test_exit_fails_a_skipped_test_whose_name_xml_cannot_hold(suite):
     suite.ini("disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true")
     suite.write(f"""{RAISES_AT_EXIT}

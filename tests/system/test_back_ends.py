@@ -31,6 +31,7 @@ assert system.count_descriptors() == len(os.listdir("/proc/self/fd")) - 1
 """
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("change", ["os.dup(1)", "os.close(1)", "os.closerange(3, 99)"])
 def test_descriptor_count_is_right_even_after_ours_were_closed(suite, change):
     assert suite.command(sys.executable, "-c", COUNT.format(change=change)).status == 0

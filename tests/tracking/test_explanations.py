@@ -81,6 +81,7 @@ WITH_TORCH = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("source", "phrases"),
     [pytest.param(PRELUDE + textwrap.dedent(s), p, id=name) for name, (s, p) in WITHOUT_TORCH.items()]
@@ -96,6 +97,7 @@ def test_victims_report_names_the_cause(suite, source, phrases):
         assert phrase in explanation
 
 
+@pytest.mark.linux
 def test_explanation_crosses_xdist_and_other_failures_get_none(suite, mode):
     suite.write(PRELUDE + textwrap.dedent(WITHOUT_TORCH["port"][0]) + "def test_other(): assert False")
     result = suite.guarded(*mode)
