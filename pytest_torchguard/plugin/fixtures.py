@@ -24,10 +24,11 @@ _XUNIT = re.compile(r"_+(?:xunit|unittest)_(setup_module|setup_class|setUpClass)
 
 
 def code_of(function: Any) -> CodeType | None:
-    with contextlib.suppress(ValueError):
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        return code if isinstance(code, CodeType) else None
-    return None
+    try:
+        code = getattr(inspect.unwrap(function) if hasattr(function, "__wrapped__") else function, "__code__", None)
+    except ValueError:  # its wrappers form a loop
+        return None
+    return code if isinstance(code, CodeType) else None
 
 
 @dataclass(eq=False)

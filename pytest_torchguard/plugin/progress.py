@@ -1,6 +1,5 @@
 """Telling the watcher how far each test has come, so that it can report on a process that is killed."""
 
-import contextlib
 import os
 from pickle import dumps
 
@@ -37,6 +36,8 @@ class ProgressLog:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         record = self._running.get(report.nodeid) or TestRecord(report.nodeid)
         record.seconds += report.duration
+        if report.when == "setup" and report.outcome == "passed":
+            return
         outcome = _outcome(report)
         if _OUTCOMES.index(outcome) > _OUTCOMES.index(record.outcome):
             record.outcome = outcome
@@ -53,11 +54,13 @@ class ProgressLog:
     def _post(self, record: TestRecord) -> None:
         # Not the record itself: to pickle a class takes an import, and a test may have emptied `sys.modules`.
         fields = tuple(vars(record).values())
-        with contextlib.suppress(OSError):
+        try:
             if self._file.size() is None:  # a test has closed it
                 self._mailbox.post("tests", fields)
             else:
                 unmocked.write(self._file.fd, dumps(fields))
+        except OSError:
+            pass  # the disk is full
 
 
 def _outcome(report: pytest.TestReport) -> TestOutcome:

@@ -51,13 +51,17 @@ class SessionPayload:
     unchecked: set[str] = field(default_factory=set)
 
 
+#: Nearly every test has this one, so it is not pickled.
+_CLEAN, _CLEAN_TEXT = Payload(guarded=True, passed=True), "clean"
+
+
 def encode(payload: Payload | SessionPayload) -> str:
     """As text, because xdist and other plugins serialise a report's attributes in ways that take only plain data."""
-    return base64.b64encode(pickle.dumps(payload)).decode()
+    return _CLEAN_TEXT if payload == _CLEAN else base64.b64encode(pickle.dumps(payload)).decode()
 
 
 def decode(text: str) -> Any:
-    return pickle.loads(base64.b64decode(text))
+    return _CLEAN if text == _CLEAN_TEXT else pickle.loads(base64.b64decode(text))
 
 
 class CollectedTests:
@@ -139,6 +143,8 @@ class Results:
             self._watcher.guarded_test_ran()
             if self._coverage and payload.passed:
                 self._coverage.add_passed(report.nodeid)
+        if payload is _CLEAN:
+            return
         if payload.faults.keys() - self._faults.keys():
             self._faults.update(payload.faults)
             self._watcher.send_faults(self._faults)

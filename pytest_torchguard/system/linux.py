@@ -1,6 +1,5 @@
 """The fast back end, which reads /proc."""
 
-import contextlib
 import errno
 import os
 import sys
@@ -74,9 +73,11 @@ class Linux:
         pass
 
     def children(self) -> list[int]:
-        with contextlib.suppress(OSError):  # a test has closed it
+        try:
             if self._intact and not unmocked.pread(self._children.fd, 1, 0):
                 return []
+        except OSError:
+            pass  # a test has closed it
         return list(map(int, self._read(read_file, self._children_file).split()))
 
     def children_of(self, pid: int) -> list[int]:
@@ -106,9 +107,11 @@ class Linux:
         return tick, tick + 1
 
     def _size(self, column: int) -> int:
-        is_ours = self._sizes.size() is not None
-        line = unmocked.pread(self._sizes.fd, 128, 0) if is_ours else self._read(read_file, _SIZES_FILE)
-        return int(line.split()[column]) * self._page_size
+        try:
+            line = unmocked.pread(self._sizes.fd, 128, 0) if self._intact else b""
+            return int(line.split()[column]) * self._page_size
+        except (OSError, ValueError, IndexError):  # a test has closed it
+            return int(self._read(read_file, _SIZES_FILE).split()[column]) * self._page_size
 
     def mapped_size(self) -> int:
         return self._size(0)
