@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import os
+import select
 import signal
+from collections.abc import Collection
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SECONDS_TO_ARRIVE = 0.05
+_BYTES_IN_SIGSET = 128
 # Job control must stop the watcher too, and Python ignores the last two. Windows imports this module, hence names.
 _LEFT_ALONE = "SIGKILL", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGCONT", "SIGPIPE", "SIGXFSZ"
 #: The watcher blocks these signals and waits for them. It passes on all but SIGCHLD.
@@ -24,6 +27,21 @@ class InheritedSignals:
         if self.ignores_sigchld:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
+
+
+def next_signal(numbers: Collection[int], seconds: float) -> "signal.struct_siginfo | None":
+    """Like `signal.sigtimedwait`, which makes a signal up if Ctrl-Z has stopped the process until after its time."""
+    libc, mask = ctypes.CDLL(None), ctypes.create_string_buffer(_BYTES_IN_SIGSET)
+    for number in numbers:
+        libc.sigaddset(mask, int(number))
+    fd = libc.signalfd(-1, mask, os.O_CLOEXEC)
+    try:
+        pending = select.poll()
+        pending.register(fd, select.POLLIN)
+        pending.poll(seconds * 1000)
+    finally:
+        os.close(fd)
+    return signal.sigtimedwait(numbers, 0)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -98,7 +116,7 @@ class GroupSignalDetector:
                 for fd in self._ask, self._answer:
                     os.close(fd)
                 while question := os.read(questions, 1):
-                    os.write(answers, b"y" if signal.sigtimedwait(question, _SECONDS_TO_ARRIVE) else b"n")
+                    os.write(answers, b"y" if next_signal(set(question), _SECONDS_TO_ARRIVE) else b"n")
             finally:
                 os._exit(0)
         for fd in questions, answers:

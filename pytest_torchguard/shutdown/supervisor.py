@@ -148,7 +148,7 @@ def _reap(pid: int) -> int | None:
 
 def _signals(seconds: float) -> Iterator[signal.struct_siginfo]:
     """Wait for a signal, and yield all that are pending. SIGCHLD only ends the wait."""
-    while received := signal.sigtimedwait(linux.AWAITED, seconds):
+    while received := linux.next_signal(linux.AWAITED, seconds):
         seconds = 0
         if received.si_signo != signal.SIGCHLD:
             yield received

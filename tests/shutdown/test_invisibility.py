@@ -176,6 +176,20 @@ def test_killing_the_watcher_leaves_no_test_running(suite, number):
         suite.await_end(int(terminal.text.partition("pid=")[2].partition(";")[0]))
 
 
+def test_a_watcher_that_was_stopped_makes_no_signal_up(suite):
+    suite.write(
+        WATCHED
+        + "import signal, time\n"
+        + "def test_it():\n"
+        + "    for _ in range(8):\n"
+        + "        for number in signal.SIGSTOP, signal.SIGCONT:\n"
+        + "            time.sleep(0.12)  # longer than one of the watcher's waits\n"
+        + "            os.kill(os.getppid(), number)\n"
+    )
+    result = suite.guarded()
+    assert (result.status, result.report["exit"]) == (0, "clean")
+
+
 def test_leaked_child_that_holds_stderr_does_not_block(suite):
     suite.write("""
         import atexit, subprocess
