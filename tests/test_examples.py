@@ -1,6 +1,7 @@
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def arguments(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(folder.name, marks=[pytest.mark.torch] * (folder.name in NEED_TORCH))
+        pytest.param(folder.name, marks=[pytest.mark.torch, pytest.mark.linux] * (folder.name in NEED_TORCH))
         for folder in sorted(EXAMPLES.iterdir())
         if folder.is_dir()
     ],
@@ -43,4 +44,4 @@ def test_example(suite, name):
     failures = ["test_train"] if name == "own_state" else []
     assert (result.status, result.junit("failure")) == (len(failures), failures)
     assert f"torchguard: {SUMMARIES[name]}\n" in result.output
-    assert "interpreter exit was clean" in result.output
+    assert ("interpreter exit was clean" in result.output) == (sys.platform == "linux")

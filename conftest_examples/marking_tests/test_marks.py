@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 from pytest_torchguard import LeakGuard, torchguard
 
@@ -12,11 +13,11 @@ def test_one_function(tmp_path):
 @torchguard(grace=5)
 class TestWholeClass:
     def test_guarded(self):
-        assert subprocess.run(["true"]).returncode == 0
+        assert subprocess.run([sys.executable, "-c", "pass"]).returncode == 0
 
     @torchguard(enabled=False)
     def test_opted_out(self):
-        assert subprocess.run(["false"]).returncode == 1
+        assert subprocess.run([sys.executable, "-c", "raise SystemExit(1)"]).returncode == 1
 
 
 def test_inside_a_test(leak_guard: LeakGuard, tmp_path):

@@ -1,7 +1,7 @@
 """One line of a baseline: which entries a finding gets, and which findings an entry matches."""
 
 import re
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -107,16 +107,21 @@ def _package(file: str) -> str:
     return PurePath(file.split("/")[1] if file.startswith(_INSTALLED) else file).stem
 
 
+def _is_absolute(file: str) -> bool:
+    """On any system, because the baseline may have been written on another."""
+    return bool(PureWindowsPath(file).root)
+
+
 def _portable(file: str) -> str:
     """Outside the project, only the end of a path is the same on another machine."""
-    return _OUTSIDE + PurePath(file).name if PurePath(file).is_absolute() else file
+    return _OUTSIDE + PurePath(file).name if _is_absolute(file) else file
 
 
 def _same_file(recorded: str, seen: str) -> bool:
     """`src/shards/io.py` is the same file as `site-packages/shards/io.py`, and as `/elsewhere/shards/io.py`."""
     if recorded == seen:
         return True
-    if any(file.startswith(_OUTSIDE) or PurePath(file).is_absolute() for file in (recorded, seen)):
+    if any(file.startswith(_OUTSIDE) or _is_absolute(file) for file in (recorded, seen)):
         return PurePath(recorded).name == PurePath(seen).name and not seen.startswith(_PLATFORM)
     installed, source = (recorded, seen) if recorded.startswith(_INSTALLED) else (seen, recorded)
     if not installed.startswith(_INSTALLED) or source.startswith((_INSTALLED, *_PLATFORM)):

@@ -1,6 +1,5 @@
 """Turning a resource's name into a glob that also matches it in the next run, for the rule that a message offers."""
 
-import glob
 import re
 
 # What changes from run to run: tempfile's random names, hashes and UUIDs, and any number.
@@ -9,7 +8,8 @@ _CHANGING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|(?<![a-zA-Z0-9])(?=[0-9a-f-]*\d)[0
 
 def name_glob(name: str) -> str:
     """`worker-12` gives `worker-*`."""
-    return re.sub(r"\*[*.-]*\*", "*", "*".join(map(glob.escape, _CHANGING.split(name))))
+    escaped = (re.sub(r"[*?[]", r"[\g<0>]", part) for part in _CHANGING.split(name))  # glob.escape skips a drive
+    return re.sub(r"\*[*.-]*\*", "*", "*".join(escaped))
 
 
 def path_glob(path: str) -> str:

@@ -66,6 +66,7 @@ def test_clean_tests_pay_for_no_walk_of_the_heap(suite):
     assert (result.status, result.verdicts) == (0, [])
 
 
+@pytest.mark.linux
 @needs_numpy
 def test_threshold_and_enforcing_without_torch(suite):
     suite.ini("torchguard_size_threshold = 8\ntorchguard_fail = memory").write("""

@@ -153,6 +153,7 @@ def test_old_handlers_and_those_of_pytest_timeout_cause_no_finding(suite):
     assert suite.guarded("-ptimeout", "--timeout=60").verdicts == []
 
 
+@pytest.mark.linux
 def test_a_lead_names_only_what_is_still_changed(suite, mode):
     suite.write("""
         import os, tempfile

@@ -4,7 +4,7 @@ from harness import LEAK, XDIST
 ONE_LEAK = [("test_leaks", "fail", "fd")]
 
 
-@pytest.mark.parametrize("method", ["signal", "thread"])
+@pytest.mark.parametrize("method", [pytest.param("signal", marks=pytest.mark.linux), "thread"])
 def test_our_wait_is_not_on_the_timeouts_clock(suite, method):
     suite.write("""
         import pytest, threading
@@ -22,12 +22,14 @@ def test_our_wait_is_not_on_the_timeouts_clock(suite, method):
     assert "Timeout" not in result.output
 
 
+@pytest.mark.linux
 def test_timeout_by_signal_is_the_tests_own_failure(suite):
     suite.write("import threading\ndef test_hangs():\n    file = open(__file__)\n    threading.Event().wait()" + LEAK)
     result = suite.guarded("-ptimeout", "--timeout=1")
     assert (result.junit("failure"), result.verdicts) == (["test_hangs", "test_leaks"], ONE_LEAK)
 
 
+@pytest.mark.linux
 def test_timeout_by_thread_ends_the_run_and_leaves_the_report(suite):
     suite.write(LEAK + "import threading\ndef test_hangs(): threading.Event().wait()")
     result = suite.guarded("-ptimeout", "--timeout=2", "--timeout-method=thread")

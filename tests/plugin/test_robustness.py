@@ -1,11 +1,11 @@
 import pytest
-from harness import ABORT_AT_EXIT, LEAK
+from harness import ABORT_AT_EXIT, LEAK, WINDOWS
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.tracking.kind import Tracker
 
 HOSTILE = """
-    import builtins, contextlib, errno, os, resource, subprocess, threading, time
+    import builtins, contextlib, errno, os, subprocess, threading, time
     from unittest import mock
     import freezegun, psutil, pytest
     KEPT, real_open = [], open
@@ -29,7 +29,8 @@ HOSTILE = """
     def test_leaks_a_file():
         KEPT.append(open(__file__))
 """
-USE_UP_DESCRIPTORS = """limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+USE_UP_DESCRIPTORS = """import resource
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)
             stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limit)
             stack.callback(subprocess.Popen(["cat"], stdin=subprocess.PIPE).communicate)
             resource.setrlimit(resource.RLIMIT_NOFILE, (64, limit[1]))
@@ -39,7 +40,7 @@ USE_UP_DESCRIPTORS = """limit = resource.getrlimit(resource.RLIMIT_NOFILE)
 HOSTILITIES = {
     "pyfakefs": "request.getfixturevalue('fs_class')",
     "freezegun": "stack.enter_context(freezegun.freeze_time('2020-01-01'))",
-    "os": "stack.enter_context(mock.patch.multiple(os, getpid=int, listdir=list, open=None, waitid=None))",
+    "os": "stack.enter_context(mock.patch.multiple(os, getpid=int, listdir=list, open=None, waitid=None, create=True))",
     "time": "stack.enter_context(mock.patch.multiple(time, sleep=None, monotonic=lambda: 0))",
     "open": "stack.enter_context(mock.patch('builtins.open', mock.mock_open()))",
     "psutil": "stack.enter_context(mock.patch.object(psutil, 'Process', None))",
@@ -50,6 +51,8 @@ HOSTILITIES = {
 
 @pytest.mark.parametrize("hostility", HOSTILITIES)
 def test_verdicts_under_hostile_tests(suite, hostility):
+    if WINDOWS and hostility == "descriptors":
+        pytest.skip("Windows has no such limit to lower")
     suite.write(HOSTILE.format(hostility=HOSTILITIES[hostility]))
     result = suite.guarded("-pfakefs", "-otorchguard_grace=1")
     assert result.verdicts == [("test_leaks_a_file", "fail", "fd"), ("test_leaks_a_thread", "fail", "thread")]
@@ -181,6 +184,7 @@ def test_full_disk_while_amending_reports_keeps_the_exit_verdict(suite):
         assert_contained(result, check, status=1)
 
 
+@pytest.mark.linux
 def test_no_room_for_the_watchers_records(suite):
     full = "OSError(errno.ENOSPC, 'No space left on device')"
     suite.write(CLEAN).write(breaking("shutdown.mailbox", "Mailbox.post", full), "conftest.py")

@@ -64,6 +64,7 @@ def test_later_flag_wins(suite, flags, status):
     assert suite.write(MARKED).plain(*flags).status == status
 
 
+@pytest.mark.linux
 def test_unused_plugin_patches_nothing_starts_nothing_and_prints_nothing(suite):
     suite.write("""
         import os, sys, types
@@ -84,6 +85,7 @@ def test_flag_that_guards_nothing_says_so(suite):
     assert "no test was guarded" in result.output
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("names", [["pytest_torchguard"], ["torchguard", "pytest_torchguard"]])
 def test_each_plugin_name_loads_it_once(suite, names):
     flags = [f"-p{name}" for name in names]
@@ -111,6 +113,7 @@ def test_mark_without_the_plugin_warns(suite):
     assert "pytest-torchguard is not loaded" in result.output
 
 
+@pytest.mark.linux
 def test_main_returns_to_its_caller_with_every_patch_undone(suite):
     suite.write(LEAK).write(
         """

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from harness import LEAK
 
@@ -13,6 +15,7 @@ COUNTS_WAITS_AND_COLLECTIONS = """
     def pytest_sessionfinish():
         print("\\ncosts:", sorted(set(COSTS)))
 """
+SLEEP = [sys.executable, "-c", "import time; time.sleep(60)"]
 BUSY_THREAD = """
     import threading
 
@@ -37,7 +40,7 @@ def test_leak_is_one_failure_for_x_and_lf(suite, mode):
 def test_message(suite):
     suite.write(LEAK).guarded()
     expected = f"""\
-torchguard[fd]: 1 file is still open ({suite.path}/test_it.py)
+torchguard[fd]: 1 file is still open ({suite.path.as_posix()}/test_it.py)
 
   opened at   test_it.py:4 in test_leaks
                   KEPT.append(open(__file__))
@@ -104,7 +107,7 @@ def test_bare_kind_in_the_ini_file_switches_the_check_off(suite):
         (BUSY_THREAD, ["-otorchguard_allow=thread:wandb-*"], []),
         (LEAK, [], ["full", "young"]),
         ("import os\ndef test_it(): os.pipe()", [], ["full", "young"]),
-        ("import subprocess\ndef test_it(): subprocess.Popen(['sleep', '60'])", [], ["full", "young"]),
+        (f"import subprocess\ndef test_it(): subprocess.Popen({SLEEP!r})", [], ["full", "young"]),
         ("from board.event_file_writer import *\ndef test_it(): EventFileWriter()", [], ["full", "young"]),
         (BUSY_THREAD, ["-otorchguard_grace=0.1"], ["full", "wait", "young"]),
     ],

@@ -27,7 +27,7 @@ def test_a_note_has_the_fields_of_a_finding(suite):
 
 def test_the_terminal_gives_notes_ten_lines_unless_verbose(suite):
     lines = suite.write(MANY_NOTES).guarded().output.partition("30 notes (30 state)")[2].partition("\n=")[0]
-    assert len(lines.splitlines()[1:]) == 10
+    assert len([line for line in lines.splitlines() if line.startswith(" ")]) == 10
     assert "and 21 more groups" in lines
     verbose = suite.guarded("-v").output
     assert all(f"or enforce  torchguard_fail = state:env.VARIABLE_{n}\n" in verbose for n in range(30))

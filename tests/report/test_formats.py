@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from harness import LEAK
 
 SAMPLE = json.loads((Path(__file__).parents[1] / "samples/report-1.json").read_text())
@@ -35,6 +36,7 @@ def test_summary_groups_by_origin_and_stays_short(suite):
     assert len(summary) < 16
 
 
+@pytest.mark.linux
 def test_github_annotation_is_on_the_origin_line_and_names_stay_text(suite):
     suite.setenv("GITHUB_ACTIONS", "true")
     suite.setenv("GITHUB_WORKSPACE", str(suite.path.parent))

@@ -64,7 +64,7 @@ def test_open_capture_and_clean_up(on_cuda):
     """)
     result = on_cuda.guarded("--torchguard-cleanup")
     assert result.junit("failure") == ["test_ended_on_the_wrong_stream", "test_leaves_stream_and_device"]
-    assert finding_of(result, "test_ended_on_the_wrong_stream")["subject"] == "capture"
+    assert result.findings[0]["subject"] == "capture"
 
 
 def test_what_torch_keeps_fails_nothing(on_cuda):
