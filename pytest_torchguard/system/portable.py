@@ -72,7 +72,8 @@ class Portable:
     def children(self) -> list[int]:
         # If there is no answer, repeat the last. After an empty one, the next test would be blamed for old children.
         with contextlib.suppress(*_UNANSWERED):
-            self._children = [child.pid for child in self._me.children()]
+            if psutil.Process is self._process_type:  # else psutil itself would call the test's mock
+                self._children = [child.pid for child in self._me.children()]
         return self._children
 
     def children_of(self, pid: int) -> list[int]:

@@ -54,6 +54,7 @@ def test_threshold_with_a_unit_is_refused(suite):
     assert "torchguard_size_threshold: expected a number of MiB" in result.output
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_what_torch_saves_is_a_checkpoint_under_any_name(suite):
     suite.write("""

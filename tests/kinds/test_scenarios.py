@@ -130,6 +130,7 @@ def test_compiled_code_runs_through_the_patches(suite):
     assert (result.status, result.findings, result.report["switched_off"]) == (0, [], {})
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_ignored_error_is_shown_once_and_others_are_left_to_pytest(suite):
     output = suite.check_scenario("teardown").output

@@ -95,6 +95,7 @@ def assert_contained(result, check, status=0):
 CLEAN = "import threading\ndef test_one(): threading.Timer(0.01, open(__file__).close).start()\ndef test_two(): pass"
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, id=k.name, marks=[pytest.mark.torch] * (k.module == "torch")) for k in KINDS.values()]
 )

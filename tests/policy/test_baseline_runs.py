@@ -145,6 +145,7 @@ test_it.py::test_warning | fd | test_it.py | test_warning
 """
 
 
+@pytest.mark.linux
 def test_released_entry_for_what_is_no_longer_blamed_is_not_stale_and_an_update_drops_it(suite, mode):
     suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED).write(RELEASED, "known.txt")
     result = suite.guarded(*mode)
@@ -165,6 +166,7 @@ def test_released_entry_for_what_is_now_a_note_is_not_stale(suite):
     assert "test_it" not in (suite.path / "known.txt").read_text()
 
 
+@pytest.mark.linux
 def test_partial_update_leaves_a_released_file_in_its_format(suite):
     suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED).write(RELEASED, "known.txt")
     suite.guarded("--torchguard-update-baseline", "-k", "fixed")

@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.linux
 def test_patched_calls_behave_as_the_originals(suite):
     suite.write(
         """

@@ -121,6 +121,7 @@ SOURCE = """
 """
 
 
+@pytest.mark.linux
 @pytest.mark.torch
 def test_what_a_tensor_holds(suite):
     assert suite.write(SOURCE).plain().status == 0
