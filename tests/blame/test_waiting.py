@@ -1,5 +1,7 @@
 """The grace time here is longer than the harness waits, so a needless wait fails the test without any timing."""
 
+import sys
+
 import pytest
 
 NO_WAIT_IS_NEEDED = "-otorchguard_grace=1000"
@@ -39,6 +41,7 @@ def test_idle_threads_make_no_leak_wait(suite):
 
 
 @pytest.mark.linux
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its sleep() does not tell when it ends")
 def test_the_tests_own_idle_threads_and_notes_wait_for_nothing(suite):
     suite.write(IDLE, "conftest.py").write("""
         import ctypes, conftest
