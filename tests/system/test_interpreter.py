@@ -1,4 +1,5 @@
 import importlib
+import multiprocessing.pool  # noqa: F401  (so that this run's own guard checks it before a test edits the table)
 
 import pytest
 from harness import LEAK, WINDOWS
