@@ -8,7 +8,7 @@ import contextvars
 from collections.abc import Hashable, Iterator
 
 from pytest_torchguard.blame import roots
-from pytest_torchguard.blame.groups import Group, Leak
+from pytest_torchguard.blame.groups import Group, Leak, note_if_given_up
 from pytest_torchguard.blame.heap import Walk, reached
 from pytest_torchguard.blame.roots import Root
 from pytest_torchguard.system.source_files import SourceFiles
@@ -41,8 +41,7 @@ def find_tensors(groups: list[Group], sources: SourceFiles) -> None:
         if group not in held and GRAPH in group.handles():
             group.kept_with = with_unseen_graph
         group.unheld = group not in held and group.kept_with is None
-        if group.unheld and walk.gave_up:
-            group.unchecked["what keeps it"] = f"the search stops after {_MOST_STEPS:,} objects"
+    note_if_given_up(walk, [group for group in groups if group.unheld])
 
 
 def _places(group: Group, missing: dict[Hashable, Group], sources: SourceFiles) -> Iterator[list[object]]:

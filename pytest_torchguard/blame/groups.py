@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_torchguard.blame.heap import reached
+from pytest_torchguard.blame.heap import Walk, reached
 from pytest_torchguard.model import Resource
 from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.tracking.context import TrackerContext
@@ -118,6 +118,12 @@ class Leak:
     @property
     def needs_holder(self) -> bool:
         return all(lead.unheld_reason for lead in self.leads)
+
+
+def note_if_given_up(walk: Walk, groups: Iterable[Group], question: str = "what keeps it") -> None:
+    """What a walk has not found in these groups is then no answer to the question."""
+    for group in groups if walk.gave_up else ():
+        group.unchecked[question] = f"the search stops after {walk.limit:,} objects"
 
 
 def _heavier_half(largest_first: list[Tracked]) -> list[Tracked]:

@@ -88,6 +88,7 @@ class Walk:
         self._class_data = class_data
         self._readers = Readers()
         self._plans: dict[int, tuple[Reader | None, Expander]] = {}
+        self.limit = limit
         #: How many more objects it may visit.
         self.steps_left = limit
         #: Whether it stopped with objects still to visit. What it has not found may then be there all the same.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from pytest_torchguard.blame import roots
-from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.groups import Group, note_if_given_up
 from pytest_torchguard.blame.heap import Walk
 from pytest_torchguard.blame.paths import ReferencePath, Step, follow, is_container, reference_path
 from pytest_torchguard.blame.roots import Root
@@ -52,7 +52,7 @@ def holders_of(
             if walk.gave_up and more_steps:
                 group.unchecked["what else keeps it"] = f"the search stops after {more_steps:,} more objects"
             return _in_words(_chains(list(found.values()), walk), place)
-        _note_limit(walk, [group])
+        note_if_given_up(walk, [group])
     return []
 
 
@@ -73,7 +73,7 @@ def held_from(places: Iterable[list[Root]], groups: list[Group]) -> set[Group]:
             held.update(groups_of[handle])
             if len(held) == len(groups):
                 return held
-        _note_limit(walk, set(groups) - held)
+        note_if_given_up(walk, set(groups) - held)
     return held
 
 
@@ -83,13 +83,8 @@ def kept_for_reuse(group: Group, sources: SourceFiles) -> bool:
     walk = roots.walk_from(place, exact_handles(group), _MOST_STEPS)
     for _, item in walk.matches(root.value for root in place):
         return not any(type(link) in _SEQUENCES for link in walk.chain_to(item))
-    _note_limit(walk, [group], "whether its library keeps it for reuse")
+    note_if_given_up(walk, [group], "whether its library keeps it for reuse")
     return False
-
-
-def _note_limit(walk: Walk, groups: Iterable[Group], question: str = "what keeps it") -> None:
-    for group in groups if walk.gave_up else ():
-        group.unchecked[question] = f"the search stops after {_MOST_STEPS:,} objects"
 
 
 def _roots_by_likelihood(group: Group, sources: SourceFiles) -> Iterator[list[Root]]:

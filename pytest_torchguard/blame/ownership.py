@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.groups import Group, note_if_given_up
 from pytest_torchguard.blame.heap import MOST_STEPS, Walk, reached
 from pytest_torchguard.blame.holders import exact_handles, held_from
 from pytest_torchguard.blame.native_objects import native_objects, new_in_user_globals
@@ -98,6 +98,5 @@ def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContex
         for group in groups
         if any(not is_handle(handle, "number") or code[group] & found for handle in handles[group] & found)
     ]
-    for group in set(groups).difference(held) if walk.gave_up else ():
-        group.unchecked[f"whether {whose} holds it"] = f"the search stops after {MOST_STEPS:,} objects"
+    note_if_given_up(walk, set(groups).difference(held), f"whether {whose} holds it")
     return held

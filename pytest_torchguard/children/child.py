@@ -140,18 +140,14 @@ class ChildGuard:
     def await_process(self) -> None:
         """The `Process` has yet to be unpickled."""
 
-        def wrap_bootstrap(bootstrap: Call) -> Call:
-            def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
-                self._patches.notify(CHECK, self.watch_process, process)
-                return bootstrap(process, *args, **kwargs)
-
-            return wrapper
+        def watch(process: Any, *args: object, **kwargs: object) -> None:
+            self.watch_process(process)
 
         for package in MULTIPROCESSING:
             self._monitor.context.imports.when_loaded(
                 CHECK,
                 f"{package}.process",
-                lambda module: self._patches.wrap(module.BaseProcess, "_bootstrap", wrap_bootstrap),
+                lambda module: self._patches.before(CHECK, module.BaseProcess, "_bootstrap", watch),
             )
 
     def watch_process(self, process: Any) -> None:

@@ -22,7 +22,6 @@ _SECONDS_TO_GIVE_UP = 0.9
 _NATIVE_WARNING = re.compile(r"^.*\[W[\d ].*$", re.MULTILINE)
 _OUTLIVE_A_FORK = ("process", "checkpoint", "teardown", "disk")
 _END_WITH_THEIR_PARENT = ("zombie", "pool")
-_CRASH_MEANING = "Native code crashed after the child's work was done, in an exit handler, a destructor or a thread."
 
 
 def is_crash(status: int) -> bool:
@@ -61,23 +60,11 @@ def exit_findings(child: Child, launch: Launch, piped: str, mailbox: Mailbox, so
 
 
 def _exit_finding(symptom: Symptom, launch: Launch, process: ChildProcess) -> Finding:
-    signature, evidence = symptom.signature, symptom.evidence
-    output = "stacks" if signature is HANG else "output", symptom.output
-    rows = output, ("meaning", _CRASH_MEANING if signature is CRASH else signature.meaning)
-    return Finding(
-        kind="exit",
-        severity=signature.severity,
-        owner=launch.owner,
-        summary=f"in a child process, {symptom.summary}",
-        subject=signature.name,
-        origin=evidence.origin if evidence else launch.record.config.origin,
-        stack=evidence.stack if evidence else launch.record.stack,
-        resources=(Resource("exit", signature.name),),
-        details=tuple(row for row in rows if row[1]),
-        fix=signature.fix.replace("the test ends", "the child's work ends"),
-        action="" if evidence else "started",
-        processes=(process,),
-    )
+    finding = symptom.finding(launch.owner)
+    if symptom.evidence is None:
+        finding = replace(finding, origin=launch.record.config.origin, stack=launch.record.stack, action="started")
+    fix = finding.fix.replace("the test ends", "the child's work ends")
+    return replace(finding, summary=f"in a child process, {finding.summary}", fix=fix, processes=(process,))
 
 
 def outliving(findings: Iterable[Finding]) -> Iterator[Finding]:

@@ -14,7 +14,6 @@ from typing import Any
 
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.backend import is_running
-from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
@@ -123,7 +122,8 @@ class DataLoaders(Tracker):
         self._workers: dict[int, _Worker] = {}
         self._collected: list[Tracked] = []
         context.patches.after("dataloader", sys.modules["multiprocessing.process"].BaseProcess, "start", self._started)
-        context.patches.wrap(os, "kill", self._wrap_kill)
+        # Not after the call, because torch's SIGCHLD handler may raise at once.
+        context.patches.before("dataloader", os, "kill", self._signalling)
 
     def _started(self, result: None, process: Any) -> None:
         creation = self.context.creation()
@@ -151,17 +151,9 @@ class DataLoaders(Tracker):
             )
             self._collected.append(Event("dataloader", Creation(creation.scope, creation.stack), description))
 
-    def _wrap_kill(self, kill: Call) -> Call:
-        def killing(pid: int, number: int) -> None:
-            if number in _FATAL and (worker := self._workers.get(pid)):
-                worker.stopped_by = self.context.creation()
-
-        def wrapper(pid: int, number: int, /) -> Any:
-            # Before the call, because torch's SIGCHLD handler may raise right after it.
-            self.context.patches.notify("dataloader", killing, pid, number)
-            return kill(pid, number)
-
-        return wrapper
+    def _signalling(self, pid: object = None, number: object = None, *args: object, **kwargs: object) -> None:
+        if isinstance(pid, int) and isinstance(number, int) and number in _FATAL and (worker := self._workers.get(pid)):
+            worker.stopped_by = self.context.creation()
 
     def poll(self) -> Iterable[Tracked]:
         ended = {pid: worker for pid, worker in list(self._workers.items()) if self._has_ended(pid, worker)}

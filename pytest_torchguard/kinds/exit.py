@@ -13,7 +13,6 @@ from typing import Any
 from pytest_torchguard.model import ChildProcess, ending
 from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.imports import MULTIPROCESSING
-from pytest_torchguard.system.patching import Call
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
@@ -67,7 +66,8 @@ class Statuses(Tracker):
             for start_method in "fork", "forkserver":  # spawn inherits from the first
                 context.imports.when_loaded("exit", f"{package}.popen_{start_method}", self._patch_popen)
         for name in "kill", "killpg":
-            context.patches.wrap(os, name, self._wrap_kill)
+            # Afterwards we could not tell whether the child had died by itself.
+            context.patches.before("exit", os, name, self._signalling)
 
     def _patch_process(self, module: Any) -> None:
         patches, exitcode = self.context.patches, module.BaseProcess.exitcode
@@ -101,15 +101,7 @@ class Statuses(Tracker):
         if watched := self._by_pid.get(process.pid):
             watched.known = True
 
-    def _wrap_kill(self, kill: Call) -> Call:
-        def wrapper(pid: int, number: int, /) -> Any:
-            # Before the call: afterwards we could not tell whether the child had died by itself.
-            self.context.patches.notify("exit", self._signalling, pid, number)
-            return kill(pid, number)
-
-        return wrapper
-
-    def _signalling(self, pid: object, number: object) -> None:
+    def _signalling(self, pid: object = None, number: object = None, *args: object, **kwargs: object) -> None:
         if number and isinstance(pid, int) and (watched := self._running.get(abs(pid))):
             watched.known |= is_running(self.context.system, abs(pid))
 

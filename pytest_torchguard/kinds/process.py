@@ -124,7 +124,7 @@ class Processes(Tracker):
         patches = context.patches
         for name in "fork", "forkpty":
             patches.wrap(os, name, self._wrap_fork)
-        patches.wrap(os, "system", self._wrap_system)
+        patches.before("process", os, "system", lambda *args, **kwargs: self._starting())
         for name in "posix_spawn", "posix_spawnp":
             patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
         patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
@@ -158,13 +158,6 @@ class Processes(Tracker):
             if creation:
                 notify("process", self._started_as, result if isinstance(result, int) else result[0], creation)
             return result
-
-        return wrapper
-
-    def _wrap_system(self, system: Call) -> Call:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self.context.patches.notify("process", self._starting)
-            return system(*args, **kwargs)
 
         return wrapper
 

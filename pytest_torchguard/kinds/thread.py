@@ -4,9 +4,7 @@ import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any
 
-from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import name_glob
@@ -56,17 +54,10 @@ class Threads(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
         self._started: list[LiveThread] = []
-        context.patches.wrap(threading.Thread, "start", self._wrap_start)
+        # Not after the start, because the new thread may create something at once.
+        context.patches.before("thread", threading.Thread, "start", self._starting)
 
-    def _wrap_start(self, start: Call) -> Call:
-        def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> Any:
-            # Before the start, because the new thread may create something at once.
-            self.context.patches.notify("thread", self._starting, thread)
-            return start(thread, *args, **kwargs)
-
-        return wrapper
-
-    def _starting(self, thread: threading.Thread) -> None:
+    def _starting(self, thread: threading.Thread, *args: object, **kwargs: object) -> None:
         if thread not in self.context.thread_creations:
             creation = self.context.thread_creations[thread] = self.context.creation()
             self._started.append(LiveThread(thread, creation))

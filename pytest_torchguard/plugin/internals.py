@@ -100,20 +100,12 @@ def before_timeout_fires(patches: Patches, observer: Callable[[], None]) -> None
     """pytest-timeout has hooks for setting its timer, but none for when the timer goes off."""
     module: Any = sys.modules.get("pytest_timeout")
 
-    def notify() -> None:
+    def notify(*args: object, **kwargs: object) -> None:
         if not module.is_debugging():  # then it lets the test go on
             observer()
 
-    def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            patches.notify("stacks", notify)
-            return original(*args, **kwargs)
-
-        return wrapper
-
     for name in "timeout_sigalrm", "timeout_timer":
-        patches.wrap(module, name, make_wrapper)
+        patches.before("stacks", module, name, notify)
 
 
 def extend_worker_exit_time(config: pytest.Config, seconds: float) -> None:

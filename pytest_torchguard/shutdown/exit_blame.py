@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pytest_torchguard.model import SESSION, Finding, Owner, Resource, counted
+from pytest_torchguard.model import SESSION, Finding, Owner, counted
 from pytest_torchguard.policy.entries import owner_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.shutdown.mailbox import ExitManifest, Outcome, ReplayRequest
@@ -16,24 +16,6 @@ _START_UP = Owner("collection", "a conftest.py or a plugin")
 _SECONDS_FOR_A_REPLAYED_HANG = 10
 
 Row = tuple[str, str]
-
-
-def _finding(symptom: Symptom, owner: Owner, *details: Row) -> Finding:
-    signature, evidence = symptom.signature, symptom.evidence
-    output = ("stacks" if signature is HANG else "output", symptom.output)
-    rows = (output, ("meaning", signature.meaning), *details)
-    return Finding(
-        kind="exit",
-        severity=signature.severity,
-        owner=owner,
-        summary=symptom.summary,
-        subject=signature.name,
-        origin=evidence.origin if evidence else None,
-        stack=evidence.stack if evidence else (),
-        resources=(Resource("exit", signature.name),),
-        details=tuple(row for row in rows if row[1]),
-        fix=signature.fix,
-    )
 
 
 class ExitBlame:
@@ -74,13 +56,13 @@ class ExitBlame:
             _START_UP,
             *(Owner("collection", file) for file in manifest.files if file in listed),
         ]
-        if policy.decide(_finding(symptom, SESSION)).severity != "accepted":
+        if policy.decide(symptom.finding(SESSION)).severity != "accepted":
             tests = (Owner("test", test) for test in manifest.tests)
             owners += [test for test in tests if test.name in manifest.allow or owner_key(test) in listed]
         accepted = [
             owner
             for owner in owners
-            if policy.decide(_finding(symptom, owner), manifest.allow.get(owner.name, ())).severity == "accepted"
+            if policy.decide(symptom.finding(owner), manifest.allow.get(owner.name, ())).severity == "accepted"
         ]
         return [SESSION] if SESSION in accepted else accepted
 
@@ -88,18 +70,18 @@ class ExitBlame:
         if evidence := symptom.evidence:
             tests = [evidence.owner.name] if evidence.owner.type != "fixture" else [*manifest.files]
             command = "" if self._policy.settings.rank else self._replayer.command(tests)  # it has no launcher
-            yield _finding(symptom, evidence.owner, ("reproduce", command))
+            yield symptom.finding(evidence.owner, ("reproduce", command))
         elif accepted := self._accepted_for(symptom, manifest):
             assumed = "assumed", "no test was replayed, because this exit is accepted for this owner"
-            yield from (_finding(symptom, owner, assumed) for owner in accepted)
+            yield from (symptom.finding(owner, assumed) for owner in accepted)
         elif any(key == symptom.key and (owner.type != "test" or not manifest.tests) for key, owner in self._found):
             return  # another worker has shown that no test is needed, or that none can be named
         elif symptom.signature is SLOW:
-            yield _finding(symptom, SESSION)
+            yield symptom.finding(SESSION)
         elif self._no_replays or self._policy.settings.bisect_budget == 0:
             why = self._no_replays or "torchguard_bisect_budget is 0"
             suspects = "suspects", _some([test for test in manifest.tests if test in manifest.suspects])
-            yield _finding(symptom, SESSION, ("not named", f"no test was replayed, because {why}"), suspects)
+            yield symptom.finding(SESSION, ("not named", f"no test was replayed, because {why}"), suspects)
         else:
             self._say(f"torchguard: {symptom.summary}. Running tests again to find the cause.")
             yield from _CauseSearch(symptom, outcome, manifest, self._replayer).findings()
@@ -137,7 +119,7 @@ class ExitBlame:
                 owner = Owner("collection", file)
             elif imported.gap:
                 doubt = f"whether collecting the file is enough to cause it: {imported.gap}"
-        finding = _finding(symptom, owner, ("not checked", doubt), ("reproduce", self._replayer.command([test])))
+        finding = symptom.finding(owner, ("not checked", doubt), ("reproduce", self._replayer.command([test])))
         yield replace(finding, summary=f"run alone, {finding.summary}")
 
 
@@ -158,13 +140,13 @@ class _CauseSearch:
         search = Search(self._tests_break)
         culprits, why = self._cause(search, list(self._manifest.tests))
         if culprits is None:
-            yield _finding(self._symptom, SESSION, ("not named", why), *self._what_is_known(search))
+            yield self._symptom.finding(SESSION, ("not named", why), *self._what_is_known(search))
         elif culprits:
             rows = [_certainty(search, culprits), self._assumption()]
             rows += self._reproduction(culprits, 3 if search.flaky else 1)
             for test in culprits:
                 others = "only with", "\n".join(other for other in culprits if other != test)
-                yield _finding(self._symptom, Owner("test", test), others, *rows)
+                yield self._symptom.finding(Owner("test", test), others, *rows)
         else:
             yield from self._findings_in_collection()
 
@@ -245,7 +227,7 @@ class _CauseSearch:
             owners, row = [Owner("collection", file) for file in culprits] or [_START_UP], _certainty(search, culprits)
         again = "reproduce", self._replayer.command(files if culprits is None else culprits or files[:1])
         for owner in owners:
-            yield _finding(self._symptom, owner, ("needs", "no test, only the imports"), row, self._assumption(), again)
+            yield self._symptom.finding(owner, ("needs", "no test, only the imports"), row, self._assumption(), again)
 
 
 def _shows(symptom: Symptom, replay: Replay) -> bool:

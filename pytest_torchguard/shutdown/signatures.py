@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_torchguard.model import Severity
+from pytest_torchguard.model import Finding, Owner, Resource, Severity
 from pytest_torchguard.shutdown.mailbox import Evidence, ExitManifest, IgnoredError, Outcome
 from pytest_torchguard.shutdown.stacks import parse_dump
 from pytest_torchguard.system.source_files import SourceFiles
@@ -44,7 +44,7 @@ DAEMON_THREAD = Signature(
 )
 CRASH = Signature(
     "crash",
-    "Native code crashed after pytest had finished, in an exit handler, a destructor or a thread.",
+    "Native code crashed after the program's own work was done, in an exit handler, a destructor or a thread.",
     "Release the native object, or stop its thread, before the test ends.",
 )
 STATUS = Signature(
@@ -82,6 +82,23 @@ class Symptom(NamedTuple):
     evidence: Evidence | None = None
     #: A crash or a hang. One race at exit can show as either, depending on what else has run.
     fatal: bool = False
+
+    def finding(self, owner: Owner, *details: tuple[str, str]) -> Finding:
+        """Details whose text is empty are left out."""
+        signature, evidence = self.signature, self.evidence
+        rows = (("stacks" if signature is HANG else "output", self.output), ("meaning", signature.meaning), *details)
+        return Finding(
+            kind="exit",
+            severity=signature.severity,
+            owner=owner,
+            summary=self.summary,
+            subject=signature.name,
+            origin=evidence.origin if evidence else None,
+            stack=evidence.stack if evidence else (),
+            resources=(Resource("exit", signature.name),),
+            details=tuple(row for row in rows if row[1]),
+            fix=signature.fix,
+        )
 
 
 def symptoms(outcome: Outcome, sources: SourceFiles) -> list[Symptom]:

@@ -3,6 +3,7 @@
 Comparing all of torch's functions takes 120 µs a poll, which would put empty tests over their cost limit.
 """
 
+import functools
 import gc
 import sys
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ def write_counter(entries: Mapping[str, object]) -> Counter | None:
     return _counter_of(entries)
 
 
+@functools.cache
 def _counts_writes() -> bool:
     counter = _counter_of(trial := {"key": 1})
     before = counter.value

@@ -121,6 +121,18 @@ class Patches:
                 copyreg.pickle(BuiltinFunctionType, _pickle_builtin)
         self.set(target, name, wrapper)
 
+    def before(self, check: str, target: Any, name: str, observer: Call) -> None:
+        """Call `observer(*args, **kwargs)` before each call. It must take even arguments that the call will refuse."""
+
+        def make_wrapper(original: Call) -> Call:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                self.notify(check, observer, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            return wrapper
+
+        self.wrap(target, name, make_wrapper)
+
     def after(self, check: str, target: Any, name: str, observer: Call, undo: Call | None = None) -> None:
         """Call `observer(result, *args, **kwargs)` after each call that succeeds.
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import GetSetDescriptorType
 from typing import Any
 
+from pytest_torchguard.tracking.instances import instances
+
 #: Stands for whatever an autograd graph has saved, where torch is too old to show that. It matches any new memory.
 GRAPH = ("autograd graph",)
 
@@ -62,16 +64,13 @@ def _tensor(tensor: Any) -> Iterator[Hashable]:
 
 def all_tensors() -> list[Any]:
     """Every tensor and storage that has a Python object, whoever holds it."""
-    heap, bases = gc.get_objects(), [base for base, _ in tensor_readers()]
-    types = {id(cls): cls for cls in map(type, heap)}
-    wanted = {key for key, cls in types.items() if any(type.__subclasscheck__(base, cls) for base in bases)}
-    return [item for item in heap if id(type(item)) in wanted]
+    return list(instances(gc.get_objects(), *(base for base, _ in tensor_readers())))
 
 
 def storages_on_device(index: int) -> dict[int, int]:
     """The size of each storage that a Python tensor or its gradient has on this CUDA device, by its address."""
     native = _native()
-    tensors = [item for item in all_tensors() if type.__subclasscheck__(native._TensorBase, type(item))]
+    tensors = list(instances(gc.get_objects(), native._TensorBase))
     for wanted in "grad", "":  # the gradients, and then the parts of whatever is sparse
         hidden = [value for tensor in tensors for name, value in _in_tensor(tensor) if name == wanted]
         tensors += [value for value in hidden if value is not None]

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.polling import wait_until
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.settings import Setting
@@ -107,11 +107,9 @@ class Streams:
 
     def _look_for_errors(self, devices: list[int]) -> list[Tracked]:
         # A kernel's error shows only once it has run. Unlike synchronize(), this can't hang.
-        deadline = unmocked.monotonic() + _SECONDS_FOR_KERNELS
         for device in devices:
             try:
-                while not self._current_stream(device).query() and unmocked.monotonic() < deadline:
-                    unmocked.sleep(0.001)
+                wait_until(self._current_stream(device).query, _SECONDS_FOR_KERNELS)
             except RuntimeError as error:
                 return self._query_failed(device, error)
         self._in_unseen_capture = False

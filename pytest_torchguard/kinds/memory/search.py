@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from pytest_torchguard.tracking.handles import attributes
+from pytest_torchguard.tracking.instances import class_ids, instances
 from pytest_torchguard.tracking.tensors import hidden_references
 
 # How many objects have their references listed at one time. This bounds the search's own memory.
@@ -40,16 +41,6 @@ def live_buffers() -> list[Buffer]:
     return [*(_storages(heap, torch) if torch else ()), *(_arrays(heap, numpy.ndarray) if numpy else ())]
 
 
-def _family(*bases: type) -> set[int]:
-    """The ids of these classes and their subclasses. Ids, because a metaclass may define `__hash__`."""
-    return {*map(id, bases), *(each for base in bases for each in _family(*type.__subclasses__(base)))}
-
-
-def _instances(objects: list[Any], family: set[int]) -> Iterator[Any]:
-    # There may be millions of objects, and this runs no Python code for any of them.
-    return itertools.compress(objects, map(family.__contains__, map(id, map(type, objects))))
-
-
 def _with_hidden_references(roots: list[object]) -> list[object]:
     """Gradients, and what a graph has saved, have no Python object until they are asked for."""
     found = {id(root): root for root in roots}
@@ -67,11 +58,11 @@ def _with_hidden_references(roots: list[object]) -> list[object]:
 def _storages(heap: list[object], torch: Any) -> Iterator[Buffer]:
     native, weak = torch._C, sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
     tensor_type, storage_type = native._TensorBase, native.StorageBase
-    scripted = [attributes(module).get("_c") for module in _instances(heap, _family(torch.jit.ScriptModule))]
-    objects = _with_hidden_references([*_instances(heap, _family(tensor_type, storage_type)), *scripted])
-    storages = list(_instances(objects, _family(storage_type)))
+    scripted = [attributes(module).get("_c") for module in instances(heap, torch.jit.ScriptModule)]
+    objects = _with_hidden_references([*instances(heap, tensor_type, storage_type), *scripted])
+    storages = list(instances(objects, storage_type))
     with native.DisableTorchFunction():
-        for tensor in _instances(objects, _family(tensor_type)):
+        for tensor in instances(objects, tensor_type):
             with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage of its own
                 storages.append(tensor_type.untyped_storage(tensor))
     for key, storage in {storage._cdata: storage for storage in storages}.items():
@@ -81,9 +72,9 @@ def _storages(heap: list[object], torch: Any) -> Iterator[Buffer]:
 
 
 def _arrays(heap: list[object], ndarray: Any) -> Iterator[Buffer]:
-    arrays, mapped = _family(ndarray), _family(_MMAP, memoryview)
+    arrays, mapped = class_ids(ndarray), class_ids(_MMAP, memoryview)
     roots = {}
-    for array in *_instances(heap, arrays), *_unlisted(heap, ndarray):
+    for array in *instances(heap, ndarray), *_unlisted(heap, ndarray):
         while id(type(base := ndarray.base.__get__(array))) in arrays:
             array = base
         roots[id(array)] = array, id(type(base)) in mapped

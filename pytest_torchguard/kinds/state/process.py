@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access, KeyedState
-from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.tracked import Description
 from pytest_torchguard.tracking.values import comparable
 
@@ -91,11 +91,9 @@ def _spells(frame: FrameType, text: object) -> bool:
 
 
 def folder(module: Any) -> Access:
-    getcwd = unpatched(os.getcwd)
-
     def read() -> str:
         try:
-            return str(getcwd())
+            return unmocked.getcwd()
         except OSError:
             return "a folder that was deleted"
 
