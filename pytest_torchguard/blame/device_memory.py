@@ -50,14 +50,13 @@ def _places(group: Group, missing: dict[Hashable, Group], sources: SourceFiles) 
     yield [*roots.own_locals(sources), *_values(roots.thread_locals(sources)), contextvars.copy_context()]
     # Most often no tensor has it at all, as with a workspace. That is far quicker to find out than the rest.
     if reached(all_tensors(), set(missing), _MOST_STEPS):
-        yield [root.value for root in roots.globals_of(_REGISTRIES, sources)]
+        yield _values(roots.globals_of(_REGISTRIES, sources))
         yield _values(roots.globals_of_libraries_in(group.lead.creation.stack, sources))
         yield _values(roots.library_globals(sources))
 
 
 def _values(place: list[Root]) -> list[object]:
-    # The code that inductor writes lies outside torch's folder, but is imported under torch's name.
-    return [root.value for root in place if not root.place.startswith("torch.")]
+    return [root.value for root in place]
 
 
 def join_by_tensor(leaks: list[Leak]) -> list[Leak]:

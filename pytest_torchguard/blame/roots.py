@@ -29,12 +29,17 @@ def walk_from(roots: list[Root], wanted: Collection[Hashable], limit: int) -> Wa
     return WalkFromModules(wanted, limit, {root.module for root in roots}.__contains__)
 
 
+def _origin_of(module: str, file: str, sources: SourceFiles) -> CodeOrigin:
+    # The code that inductor writes lies outside torch's folder, but is imported under torch's name.
+    return CodeOrigin.PLATFORM if module.startswith("torch._inductor.") else sources.code_origin(file)
+
+
 def _globals(sources: SourceFiles, wanted: Callable[[str, CodeOrigin], bool]) -> list[Root]:
     roots = []
     for name, module in list(sys.modules.items()):
         members = attributes(module)
         file = members.get("__file__")
-        if type(file) is str and wanted(name, sources.code_origin(file)):
+        if type(file) is str and wanted(name, _origin_of(name, file, sources)):
             roots += [
                 Root(name, variable, value)
                 for variable, value in list(members.items())

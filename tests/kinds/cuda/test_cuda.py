@@ -113,6 +113,20 @@ def test_what_torch_keeps_fails_nothing(on_cuda):
     assert noted == {"test_workspace_of_any_size", "test_leak_beside_a_new_workspace"}
 
 
+def test_constant_in_code_that_inductor_wrote_fails_nothing(on_cuda):
+    if torch_is_2_0():
+        pytest.skip("torch 2.0 can't compile on this Python")
+    on_cuda.write("""
+        import torch
+        from torch._inductor.codecache import PyCodeCache
+
+        def test_it(monkeypatch, tmp_path):
+            monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+            PyCodeCache.load("constant = None").constant = torch.empty(8, device="cuda")
+    """)
+    assert on_cuda.guarded("--torchguard-strict").verdicts == [("test_it", "note", "cuda")]
+
+
 def test_what_the_driver_and_other_libraries_keep_fails_nothing(on_cuda):
     on_cuda.setenv("STANDIN_KEEPS", "1")
     on_cuda.write("""
