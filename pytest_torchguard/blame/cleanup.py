@@ -34,7 +34,7 @@ class CleanUp:
         self._done = {group: [] for leak in self._leaks for group in leak.groups if self._left_of(group)}
         # Whatever uses a file goes before that file, and state goes last, the latest change first.
         latest_first = list(reversed(self._done))
-        for group in sorted(latest_first, key=lambda group: (not group.lead.holdable, group.lead.part_type)):
+        for group in sorted(latest_first, key=lambda group: (not group.main_part.holdable, group.main_part.part_type)):
             self._release(group)
         threads = [part for group in self._done for part in group.parts if part.part_type is PartType.THREAD]
         if any(done for group, done in self._done.items() if group.composite):
@@ -48,7 +48,7 @@ class CleanUp:
         composite = group.composite
         instance = composite.ref() if composite else None
         stop = composite.type.release if composite and instance is not None else None
-        if stop and composite and composite.type.reusable and composite.made_by != group.lead.creation.scope.owner:
+        if stop and composite and composite.type.reusable and composite.made_by != group.main_part.creation.scope.owner:
             self._problems |= dict.fromkeys(group.parts, "someone else made the pool, and later tests may need it")
             return
         for part in self._left_of(group):
@@ -95,7 +95,7 @@ class CleanUp:
         for group in groups:
             left = self._left_of(group)
             problems += [self._problems.get(part, _DID_NOT_HELP) for part in left]
-            if group in self._done and group.lead not in left:
+            if group in self._done and group.main_part not in left:
                 done += self._done[group] or ["it ended as another leak was undone"]
         lines = {"undone": _summed_up(done), "not undone": "\n".join(dict.fromkeys(problems))}
         return replace(finding, details=(*finding.details, *((label, text) for label, text in lines.items() if text)))

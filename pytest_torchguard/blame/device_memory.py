@@ -51,7 +51,7 @@ def _places(group: Group, missing: dict[Hashable, Group], sources: SourceFiles) 
     # Most often no tensor has it at all, as with a workspace. That is far quicker to find out than the rest.
     if reached(all_tensors(), set(missing), _MOST_STEPS):
         yield _values(roots.globals_of(_REGISTRIES, sources))
-        yield _values(roots.globals_of_libraries_in(group.lead.creation.stack, sources))
+        yield _values(roots.globals_of_libraries_in(group.main_part.creation.stack, sources))
         yield _values(roots.library_globals(sources))
 
 
@@ -69,8 +69,10 @@ def join_by_tensor(leaks: list[Leak]) -> list[Leak]:
     for first, others in joined.items():
         for other in others:
             first.group.parts += other.group.parts
-            first.leads += other.leads
+            first.descriptions += other.descriptions
             first.resources += other.resources
             del by_group[other.group]
-        first.leads[0] = first.leads[0]._replace(details=(_WITH_ITS_GRAPH, *first.leads[0].details))
+        first.descriptions[0] = first.descriptions[0]._replace(
+            details=(_WITH_ITS_GRAPH, *first.descriptions[0].details)
+        )
     return [leak for leak in leaks if leak.group in by_group]

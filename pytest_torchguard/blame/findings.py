@@ -51,7 +51,7 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
     alike: dict[object, list[Leak]] = collections.defaultdict(list)
     for leak in leaks:
         alone = options.decide(_finding_for([leak], scope, context.sources))
-        alike[alone.identity, alone.accepted_by, leak.leads[0].state, leak.ended_by].append(leak)
+        alike[alone.identity, alone.accepted_by, leak.descriptions[0].state, leak.ended_by].append(leak)
     reported = []
     for same in alike.values():
         worded = _finding_for(same, scope, context.sources)
@@ -70,17 +70,17 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, con
 def _find_holders(leaks: list[Leak], context: TrackerContext) -> list[Holder]:
     first, sources = leaks[0], context.sources
     holders = [] if first.group.unheld else find_holders([leak.group for leak in leaks], sources)
-    if not holders and first.group.lead.native and not first.note_reason:
+    if not holders and first.group.main_part.native and not first.note_reason:
         return holders_of(first.group, new_in_user_globals(context), [user_globals(sources)])
     return holders
 
 
 def _finding_for(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
-    first, leads = leaks[0], [description for leak in leaks for description in leak.leads]
-    kind, lead = KINDS[first.kind], leads[0]
-    fix, warn_reason, holder = lead.fix or kind.advice[lead.subject], first.warn_reason or lead.warn_reason, None
-    if first.group.unheld and lead.unheld_fix:
-        fix = lead.unheld_fix
+    first, descriptions = leaks[0], [description for leak in leaks for description in leak.descriptions]
+    kind, main = KINDS[first.kind], descriptions[0]
+    fix, warn_reason, holder = main.fix or kind.advice[main.subject], first.warn_reason or main.warn_reason, None
+    if first.group.unheld and main.unheld_fix:
+        fix = main.unheld_fix
     elif first.ended_by == "collection":
         fix = f"Break the cycle, or let go of it by hand. {fix}"
         warn_reason = "only a garbage collection stops it, because it is in a reference cycle"
@@ -88,55 +88,55 @@ def _finding_for(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> 
         fix = f"Delete the attribute in teardown_method. {fix}"
         warn_reason = "only pytest holds it" if kind.kept_on_self == "warn" else ""
         holder = "the test's `self`, which pytest keeps to the end of the run"
-    details = list(lead.details)
+    details = list(main.details)
     if others := collections.Counter(noun for leak in leaks for noun in leak.other_parts):
         details.append(("also holds", ", ".join(counted(count, noun) for noun, count in others.most_common())))
-    note_reason = lead.note_reason or first.note_reason
+    note_reason = main.note_reason or first.note_reason
     severity: Severity = "note" if note_reason else "warn" if warn_reason else "fail"
     if severity != "fail":
         details.append((ONLY_A_NOTE, note_reason) if note_reason else (ONLY_WARNS, warn_reason))
     origin, stack = sources.origin(first.stack), sources.frames(first.stack)
     owners_frames = sources.frames(frame for frame in first.stack if is_inside(frame, scope.code))
     called_from = owners_frames[0] if owners_frames and owners_frames[0] != origin else None
-    globs = {each.name_glob for each in leads}
+    globs = {each.name_glob for each in descriptions}
     return Finding(
         kind=kind.name,
         severity=severity,
         owner=scope.owner,
-        summary=_summary(leads),
-        subject=lead.subject,
+        summary=_summary(descriptions),
+        subject=main.subject,
         origin=origin,
         stack=stack,
         resources=tuple(resource for leak in leaks for resource in leak.resources),
         holder=holder,
         details=tuple(details),
         fix=fix,
-        processes=tuple(each.process for each in leads if each.process),
-        action=lead.action or kind.action,
-        secret=lead.secret,
+        processes=tuple(each.process for each in descriptions if each.process),
+        action=main.action or kind.action,
+        secret=main.secret,
         called_from=called_from,
         name_glob=globs.pop() if len(globs) == 1 else "",
-        size=sum(each.size for each in leads),
-        first_owner=first.group.lead.creation.first_owner if first.group.parts else None,
+        size=sum(each.size for each in descriptions),
+        first_owner=first.group.main_part.creation.first_owner if first.group.parts else None,
     )
 
 
-def _summary(leads: list[Description]) -> str:
+def _summary(descriptions: list[Description]) -> str:
     """For example "2 Pool workers are still alive (pids 12, 13)"."""
-    first, count = leads[0], len(leads)
+    first, count = descriptions[0], len(descriptions)
     if first.summary:
         return first.summary + (f" (and {count - 1} more like it)" if count > 1 else "")
-    if count > 1 and first.label_prefix and all(lead.label_prefix == first.label_prefix for lead in leads):
-        labels = [f"{first.label_prefix}s {first.label}", *(lead.label for lead in leads[1:])]
+    if count > 1 and first.label_prefix and all(each.label_prefix == first.label_prefix for each in descriptions):
+        labels = [f"{first.label_prefix}s {first.label}", *(each.label for each in descriptions[1:])]
     else:
-        labels = [_shortened(f"{lead.label_prefix} {lead.label}".lstrip()) for lead in leads if lead.label]
+        labels = [_shortened(f"{each.label_prefix} {each.label}".lstrip()) for each in descriptions if each.label]
     labels = list(dict.fromkeys(labels))
     shown = max(1, sum(width <= _LABEL_WIDTH for width in itertools.accumulate(map(len, labels[:_LABELS_SHOWN]))))
     if len(labels) > shown:
         labels[shown:] = ["..."]
-    if size := sum(lead.size for lead in leads):
+    if size := sum(each.size for each in descriptions):
         labels.append(in_bytes(size))
-    nouns = collections.Counter(lead.noun for lead in leads)
+    nouns = collections.Counter(each.noun for each in descriptions)
     things = " and ".join(counted(number, noun) for noun, number in nouns.items())
     text = f"{things} {'is' if count == 1 else 'are'} {first.state}"
     return f"{text} ({', '.join(labels)})" if labels else text

@@ -36,14 +36,13 @@ class Group:
     least_total: int | None = None
 
     @property
-    def lead(self) -> Tracked:
+    def main_part(self) -> Tracked:
         """The part by which the group is reported."""
         return min(self.parts, key=lambda part: part.part_type)
 
     @property
     def kind(self) -> str:
-        lead = self.lead
-        return self.composite.type.kind if self.composite and lead.part_type is PartType.PROCESS else lead.kind
+        return reported_kind(self.main_part, self.composite)
 
     def counts(self, context: TrackerContext) -> bool:
         """False if nothing is left of it, if its kind is off, or if it was stopped and only its own pipes are left."""
@@ -53,10 +52,10 @@ class Group:
             return sum(part.weight() for part in self.parts) >= self.least_total
         composite = self.composite
         stopped = composite and composite.type.keeps_pipes and composite.ref() is not None and not composite.running()
-        return not (stopped and self.lead.part_type >= PartType.MEMORY)
+        return not (stopped and self.main_part.part_type >= PartType.MEMORY)
 
     def handles(self) -> set[Hashable]:
-        part_type = self.lead.part_type
+        part_type = self.main_part.part_type
         parts = self.parts if self.least_total is None else _heavier_half(self.parts)
         holdable = [part for part in parts if part.part_type == part_type and part.holdable]
         handles = {handle for part in holdable for handle in part.handles()}
@@ -67,14 +66,14 @@ class Group:
 
     def describe(self, context: TrackerContext) -> Leak | None:
         """None after a fault in one of its parts."""
-        leak = Leak(self, self.kind, self.lead.creation.stack)
-        part_type, buffered = self.lead.part_type, set(self.buffered)
+        leak = Leak(self, self.kind, self.main_part.creation.stack)
+        part_type, buffered = self.main_part.part_type, set(self.buffered)
         for part in self.parts:
             if (description := context.describe(part)) is None:
                 return None
             leak.resources.append(Resource(leak.kind if part.part_type == part_type else part.kind, description.name))
             if part.part_type == part_type:
-                leak.leads.append(self._as_part_of_composite(description, part_type))
+                leak.descriptions.append(self._as_part_of_composite(description, part_type))
             else:
                 leak.other_parts.append("prefetched tensor" if part in buffered else _PART_NOUNS[part.part_type])
         if self.least_total is not None:
@@ -105,8 +104,8 @@ class Leak:
     group: Group
     kind: str
     stack: tuple[RawFrame, ...]
-    #: The descriptions of the parts that have the lead's type, and a noun for each other part.
-    leads: list[Description] = field(default_factory=list)
+    #: The descriptions of the parts that have the main part's type, and a noun for each other part.
+    descriptions: list[Description] = field(default_factory=list)
     other_parts: list[str] = field(default_factory=list)
     resources: list[Resource] = field(default_factory=list)
     #: Set if it is gone by now, but only because we ran a collection or dropped the test's `self`.
@@ -117,7 +116,12 @@ class Leak:
 
     @property
     def needs_holder(self) -> bool:
-        return all(lead.unheld_reason for lead in self.leads)
+        return all(each.unheld_reason for each in self.descriptions)
+
+
+def reported_kind(part: Tracked, composite: Composite | None) -> str:
+    """A loader's worker is reported under the loader's kind, and not as a process."""
+    return composite.type.kind if composite and part.part_type is PartType.PROCESS else part.kind
 
 
 def note_if_given_up(walk: Walk, groups: Iterable[Group], question: str = "what keeps it") -> None:
@@ -158,10 +162,10 @@ def group_parts(tracked: list[Tracked], context: TrackerContext, *, everything: 
 
 def _claim_buffered(group: Group, composite: Composite, loose: list[Group]) -> list[Group]:
     """Add the tensors that wait inside a loader to its group. Returns the other loose groups."""
-    tensors = {each: each.handles() for each in loose if each.lead.part_type is PartType.MEMORY}
+    tensors = {each: each.handles() for each in loose if each.main_part.part_type is PartType.MEMORY}
     buffers = [composite.attributes().get(name) for name in composite.type.buffers]
     found = reached(buffers, set().union(*tensors.values()))
-    claimed = {each: each.lead for each, handles in tensors.items() if handles & found}
+    claimed = {each: each.main_part for each, handles in tensors.items() if handles & found}
     group.buffered = list(claimed.values())
     group.parts += group.buffered
     return [each for each in loose if each not in claimed]

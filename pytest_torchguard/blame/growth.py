@@ -82,7 +82,9 @@ class _Growth:
         with self._monitor.checking(scope, self._options):
             self._search()
             grown = [item for item in scope.tracked if item not in from_warmup]
-            groups = [group for group in group_parts(grown, context, everything=True) if group.lead.kind in growing]
+            groups = [
+                group for group in group_parts(grown, context, everything=True) if group.main_part.kind in growing
+            ]
             leaks = [leak for group in add_up(groups, context, any_size=True) if (leak := group.describe(context))]
             look_for_holders(leaks, context)
             reported = to_findings(join_by_tensor(leaks), scope, self._options, context)
@@ -103,6 +105,6 @@ class _Growth:
         by_line = {(part.kind, origin(part.creation.stack)): each for each in reported for part in each.parts}
         early = [item for item in self._scope.tracked if item in from_warmup]
         for group in group_parts(early, self._context, everything=True):
-            if same := by_line.get((group.lead.kind, origin(group.lead.creation.stack))):
+            if same := by_line.get((group.main_part.kind, origin(group.main_part.creation.stack))):
                 same.groups.append(group)
         return reported

@@ -18,7 +18,7 @@ from pytest_torchguard.tracking.tracked import PartType
 _MOST_STEPS, _MORE_STEPS = 1_000_000, 20_000
 #: How many chains are put into words at most. Most turn out to pass through the same container.
 _MOST_CHAINS = 20
-# Handles that are reason enough to spare a test, but too vague to print as a fact.
+# Handles that are reason enough to excuse a test, but too vague to print as a fact.
 _VAGUE = ("number", "name", "autograd graph")
 _SEQUENCES = (list, set, collections.deque)
 
@@ -79,7 +79,7 @@ def held_from(places: Iterable[list[Root]], groups: list[Group]) -> set[Group]:
 
 def kept_for_reuse(group: Group, sources: SourceFiles) -> bool:
     """Whether a global of the library that made it holds it. A list does not count: it keeps one for each call."""
-    place = roots.globals_of_libraries_in(group.lead.creation.stack, sources)
+    place = roots.globals_of_libraries_in(group.main_part.creation.stack, sources)
     walk = roots.walk_from(place, exact_handles(group), _MOST_STEPS)
     for _, item in walk.matches(root.value for root in place):
         return not any(type(link) in _SEQUENCES for link in walk.chain_to(item))
@@ -89,15 +89,15 @@ def kept_for_reuse(group: Group, sources: SourceFiles) -> bool:
 
 def _roots_by_likelihood(group: Group, sources: SourceFiles) -> Iterator[list[Root]]:
     """The likely places first, since torch alone has more globals than a search can visit."""
-    lead = group.lead
+    part = group.main_part
     yield roots.user_globals(sources)
-    if lead.part_type is not PartType.THREAD:
+    if part.part_type is not PartType.THREAD:
         yield roots.thread_locals(sources)
-    yield roots.globals_of(["logging"], sources) + roots.globals_of_libraries_in(lead.creation.stack, sources)
+    yield roots.globals_of(["logging"], sources) + roots.globals_of_libraries_in(part.creation.stack, sources)
     # A bare thread or process needs nothing to keep it alive, so the long search would mostly be in vain.
-    if lead.part_type not in (PartType.THREAD, PartType.PROCESS) or (group.composite and group.composite.running()):
+    if part.part_type not in (PartType.THREAD, PartType.PROCESS) or (group.composite and group.composite.running()):
         yield roots.library_globals(sources)
-        if not lead.native:
+        if not part.native:
             yield roots.torch_globals(sources)
 
 

@@ -6,7 +6,16 @@
     monitor.close(scope)
 
 Each kind in `kinds/` has a tracker, which patches the calls that create its resources. Whenever the running owner
-changes, the monitor polls the trackers, and adds each new resource to the scope that created it.
+changes, the monitor polls the trackers, and adds each new resource to the scope that created it. A test spans several
+of pytest's hooks, so there `enter` and `leave` take the place of the `with` block.
+
+A leak takes these forms on its way:
+
+    Creation   who made a resource and where, as a patched call records it
+    Tracked    the resource, which can tell whether it is still alive
+    Group      all the resources of one object, such as a Pool's processes and pipes
+    Leak       a group as it was described at one moment
+    Finding    the leak in words, with its verdict. It is plain data
 """
 
 import collections
@@ -19,7 +28,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pytest_torchguard.blame.cleanup import CleanUp
 from pytest_torchguard.blame.device_memory import join_by_tensor
 from pytest_torchguard.blame.findings import Reported, split_off_accepted, to_findings
-from pytest_torchguard.blame.groups import Group, Leak, group_parts
+from pytest_torchguard.blame.groups import Group, Leak, group_parts, reported_kind
 from pytest_torchguard.blame.native_objects import remember_as_old, remember_user_globals
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by, split_by_fixture
@@ -38,7 +47,7 @@ from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
 from pytest_torchguard.tracking.explanations import Failure, explain
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import UNOWNED, Hint, OwnerScope, PartType, Tracked
+from pytest_torchguard.tracking.tracked import UNOWNED, Hint, OwnerScope, Tracked
 
 _MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
@@ -56,7 +65,7 @@ class Monitor:
         #: What finished owners left behind, to explain later failures with.
         self._past: collections.deque[Tracked] = collections.deque(maxlen=_MOST_REMEMBERED)
         self._seen_early: dict[OwnerScope, list[Reported]] = {}
-        self._spared: set[tuple[Owner, str, tuple[RawFrame, ...]]] = set()
+        self._excused: set[tuple[Owner, str, tuple[RawFrame, ...]]] = set()
         self._to_undo: dict[OwnerScope, list[Reported]] = {}
         self._polling = False
         self._before_first_test = True
@@ -105,10 +114,10 @@ class Monitor:
         tracked: list[Tracked],
         options: CheckOptions,
         *,
-        spare: Iterable[object] = (),
+        ignore_held_by: Iterable[object] = (),
         hand_over: bool = True,
     ) -> list[Reported]:
-        """The steps of every check. What the objects in `spare` hold is left out."""
+        """The steps of every check."""
         if _BLAME in self.context.faults:
             return []
         tracked = self._follow_hints(tracked)
@@ -117,29 +126,29 @@ class Monitor:
         groups, of_fixtures = split_by_fixture(without_small_totals(groups), self._fixtures, self.context)
         if hand_over:
             self._hand_to_fixtures(scope, of_fixtures)
-        of_runner = set(held_by([*options.runner.permanent(), *spare], groups, self.context, "pytest"))
-        for group in () if spare else of_runner:
-            self._spare(group.lead, scope.owner)
-        groups = add_up([group for group in groups if group not in of_runner], self.context)
+        of_runner = set(held_by([*options.runner.permanent(), *ignore_held_by], groups, self.context, "pytest"))
+        for group in () if ignore_held_by else of_runner:
+            self._excuse(group.main_part, scope.owner)
+        groups = [group for group in groups if group not in of_runner]
         accepted, groups = split_off_accepted(groups, scope, options, self.context)
-        leaks = wait_and_collect(groups, scope, options, self.context)
+        leaks = wait_and_collect(add_up(groups, self.context), scope, options, self.context)
         mark_unproven(leaks, self.context)
-        leaks = self._settle_device_memory(leaks, scope)  # a tensor and its graph are one leak
+        leaks = join_by_tensor(self._without_expected_memory(leaks, scope))  # a tensor and its graph are one leak
         self.poll()  # a finalizer may have raised during the collection
         events = [item for item in scope.tracked if item not in known and not item.holdable]
         leaks += [leak for group in group_parts(events, self.context) if (leak := group.describe(self.context))]
         return to_findings(accepted + leaks, scope, options, self.context)
 
-    def _settle_device_memory(self, leaks: list[Leak], scope: OwnerScope) -> list[Leak]:
-        expected = {leak for leak in leaks if leak.group.unheld and leak.leads[0].expected_if_unheld}
+    def _without_expected_memory(self, leaks: list[Leak], scope: OwnerScope) -> list[Leak]:
+        """Leave out the device memory that torch is known to keep for reuse."""
+        expected = {leak for leak in leaks if leak.group.unheld and leak.descriptions[0].expected_if_unheld}
         for leak in leaks:
             if leak in expected or leak.group.kept_with:
-                self._spare(leak.group.lead, scope.owner)
-        return join_by_tensor([leak for leak in leaks if leak not in expected])
+                self._excuse(leak.group.main_part, scope.owner)
+        return [leak for leak in leaks if leak not in expected]
 
     def _follow_hints(self, tracked: list[Tracked]) -> list[Tracked]:
         """These resources, and those that their hints lead to."""
-        self.poll()  # what the runner has just dropped is no reason to search
         tracked = list(tracked)
         for hint in [item for item in tracked if isinstance(item, Hint) and self.context.is_alive(item)]:
             with self.context.faults.contained(hint.kind):
@@ -170,8 +179,8 @@ class Monitor:
         """
         if scope not in self._seen_early and self.context.alive(scope.tracked):
             with self.checking(scope, options):
-                spare = options.runner.droppable()
-                self._seen_early[scope] = self._find_leaks(scope, scope.tracked, options, spare=spare)
+                droppable = options.runner.droppable()
+                self._seen_early[scope] = self._find_leaks(scope, scope.tracked, options, ignore_held_by=droppable)
 
     def clean_up(self, scope: OwnerScope, findings: list[Finding], options: CheckOptions) -> list[Finding]:
         """If clean-up is on, undo what the scope's checks have found. Returns the findings, which then say so."""
@@ -332,7 +341,7 @@ class Monitor:
     def poll(self, *, inside_test: bool = False) -> None:
         """Add what has appeared since the last poll to the scope that created it.
 
-        A signal handler may raise meanwhile. Only `inside_test` is there anyone to receive its error.
+        An error that a signal handler raises meanwhile is passed on only `inside_test`, where the test can get it.
         """
         if self._polling:
             return
@@ -357,7 +366,7 @@ class Monitor:
 
     def assign(self, item: Tracked, scope: OwnerScope) -> None:
         if owner := item.creation.first_owner:
-            self._spare(item, owner)
+            self._excuse(item, owner)
         if scope.open:
             item.creation.scope = scope
             scope.tracked.append(item)
@@ -365,10 +374,9 @@ class Monitor:
                 scope.tracked = self._worth_keeping(scope.tracked)
                 scope.prune_at = 2 * len(scope.tracked) + _PRUNE_EVERY
 
-    def _spare(self, item: Tracked, owner: Owner) -> None:
-        composite, stack = item.creation.composite, item.creation.stack
-        kind = composite.type.kind if composite and item.part_type is PartType.PROCESS else item.kind
-        self._spared.add((owner, kind, stack))
+    def _excuse(self, item: Tracked, owner: Owner) -> None:
+        """Remember that this owner made it and is not blamed. A format 1 baseline may still have an entry for it."""
+        self._excused.add((owner, reported_kind(item, item.creation.composite), item.creation.stack))
 
     def _worth_keeping(self, tracked: list[Tracked]) -> list[Tracked]:
         return [item for item in tracked if not item.holdable or self.context.is_alive(item)]
@@ -380,12 +388,12 @@ class Monitor:
         scopes = dict.fromkeys([*self._fixtures, *self._running])
         return [*self._past, *(item for scope in scopes for item in scope.tracked)]
 
-    def spared(self) -> list[Finding]:
+    def excused(self) -> list[Finding]:
         """What owners created and were not blamed for, because a singleton, a fixture or pytest has it. Not worded."""
         sources = self.context.sources
         return [
             Finding(kind, "note", owner, "", "", sources.origin(stack), sources.frames(stack))
-            for owner, kind, stack in list(self._spared)
+            for owner, kind, stack in list(self._excused)
         ]
 
     def tracked_by(self, owner: Owner) -> list[Tracked]:

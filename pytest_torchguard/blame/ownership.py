@@ -25,10 +25,10 @@ def split_by_fixture(
         held = set(held_by(fixture.roots(), candidates, context, f"fixture {fixture.owner.name}") if candidates else ())
         # What a fixture's thread has created goes with that thread.
         creations = {part.creation for group in held for part in group.parts}
-        held.update(group for group in groups if group.lead.creation.thread in creations)
+        held.update(group for group in groups if group.main_part.creation.thread in creations)
         of_fixtures[fixture] = [group for group in groups if group in held]
         groups = [group for group in groups if group not in held]
-    if native := [group for group in groups if group.lead.native]:
+    if native := [group for group in groups if group.main_part.native]:
         owners = _fixtures_that_opened(native, fixtures, context)
         for group, fixture in owners.items():
             of_fixtures[fixture].append(group)
@@ -57,7 +57,7 @@ def _fixtures_that_opened(
         own_folders = {os.path.dirname(item.native_path) for item in opaque}
         named = reached(fixture.roots(), {name for group in groups for name in _file_and_folders(group)})
         for group in groups:
-            path = group.lead.native_path
+            path = group.main_part.native_path
             if path.startswith(own_files):  # as with `runs.db` and `runs.db.wal`
                 is_fixtures = True
             elif test_left_an_object:
@@ -71,7 +71,7 @@ def _fixtures_that_opened(
 
 def _file_and_folders(group: Group) -> list[tuple[str, str]]:
     """The handles of a native file's path, and of the two folders above it."""
-    path = group.lead.native_path
+    path = group.main_part.native_path
     folder = os.path.dirname(path)
     return [("name", each) for each in (path, folder, os.path.dirname(folder)) if each]
 
@@ -79,13 +79,13 @@ def _file_and_folders(group: Group) -> list[tuple[str, str]]:
 def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext, whose: str) -> list[Group]:
     """The groups that can be reached from these objects. `whose` names the objects, in case the search gives up."""
     # A native file's path is too weak a sign here. `_fixtures_that_opened` weighs it.
-    handles = {group: exact_handles(group) if group.lead.native else group.handles() for group in groups}
+    handles = {group: exact_handles(group) if group.main_part.native else group.handles() for group in groups}
     # Don't match a descriptor or a pid by its number alone: unrelated objects hold small ints too.
     # The roots must also reach one of the functions that obtained the number.
     code = {
         group: {
             ("code", file, function)
-            for file, _, function in group.lead.creation.stack
+            for file, _, function in group.main_part.creation.stack
             if context.sources.code_origin(file) is not CodeOrigin.PLATFORM
         }
         for group in groups

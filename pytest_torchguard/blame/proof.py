@@ -22,7 +22,7 @@ def mark_unproven(leaks: list[Leak], context: TrackerContext) -> None:
     """Give each leak that is unproven the reason why it does not fail."""
     alive = [leak for leak in leaks if leak.ended_by is None]
     look_for_holders(alive, context)
-    native = {leak for leak in alive if leak.group.unheld and leak.group.lead.native}
+    native = {leak for leak in alive if leak.group.unheld and leak.group.main_part.native}
     # If a new native object already accounts for a proven descriptor, it is no evidence for the others.
     accounted_for = any(leak.kind == "fd" and not leak.group.unheld for leak in alive)
     has_likely_holder = bool(native and not accounted_for and new_in_user_globals(context))
@@ -30,7 +30,7 @@ def mark_unproven(leaks: list[Leak], context: TrackerContext) -> None:
         if leak in native and has_likely_holder:
             leak.warn_reason = "native code opened it, so its holder is likely but not certain"
         elif leak.group.unheld:
-            leak.note_reason = leak.leads[0].unheld_reason
+            leak.note_reason = leak.descriptions[0].unheld_reason
         elif _is_reused_pool(leak.group, context):
             leak.note_reason = "the library that made it keeps it for later calls"
 

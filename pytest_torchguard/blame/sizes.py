@@ -13,7 +13,7 @@ def add_up(groups: list[Group], context: TrackerContext, *, any_size: bool = Fal
     for (_, least_total), parts in _by_sort(groups).items():
         parts.sort(key=lambda part: -part.weight())
         totals.append(Group(parts, least_total=0 if any_size else least_total))
-    others = [group for group in groups if group.lead.least_total is None]
+    others = [group for group in groups if group.main_part.least_total is None]
     return others + [group for group in totals if group.counts(context)]
 
 
@@ -21,12 +21,12 @@ def without_small_totals(groups: list[Group]) -> list[Group]:
     """Call this before any search for holders, so that a few small files cost none."""
     sorts = _by_sort(groups)
     small = {sort for sort, parts in sorts.items() if sum(part.weight() for part in parts) < sort[1]}
-    return [group for group in groups if (group.lead.kind, group.lead.least_total) not in small]
+    return [group for group in groups if (group.main_part.kind, group.main_part.least_total) not in small]
 
 
 def _by_sort(groups: list[Group]) -> dict[tuple[str, int], list[Tracked]]:
     sorts = collections.defaultdict(list)
     for group in groups:
-        if (lead := group.lead).least_total is not None:
-            sorts[lead.kind, lead.least_total].append(lead)
+        if (part := group.main_part).least_total is not None:
+            sorts[part.kind, part.least_total].append(part)
     return sorts

@@ -46,7 +46,7 @@ def _look(groups: list[Group], scope: OwnerScope, until: float, context: Tracker
         return []
 
     wanted = {handle for group in groups for handle in group.handles()}
-    if any(group.lead.native for group in groups):
+    if any(group.main_part.native for group in groups):
         wanted.add(ANY_NATIVE_OBJECT)
 
     def concerned(thread: threading.Thread) -> bool:

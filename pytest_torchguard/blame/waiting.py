@@ -85,11 +85,11 @@ class _Remaining:
         other_thread = any(not thread.serves_a_composite for thread in threads)
         worth_it = []
         for group in groups:
-            with self._context.faults.contained(group.lead.kind):
-                if _needs_closing(group) or (group.lead.native and group.unheld is False):
+            with self._context.faults.contained(group.main_part.kind):
+                if _needs_closing(group) or (group.main_part.native and group.unheld is False):
                     may_end = other_thread
                 else:
-                    part_type = group.lead.part_type
+                    part_type = group.main_part.part_type
                     may_end = any(part.may_end(bool(threads)) for part in group.parts if part.part_type is part_type)
                 if may_end:
                     worth_it.append(group)
@@ -108,11 +108,11 @@ class _Remaining:
             instance = leak.group.composite.ref() if leak.group.composite else None
             return None if instance is None else weakref.ref(instance, on_death)
 
-        with_processes = [group for group in self.groups if group.lead.part_type is PartType.PROCESS]
+        with_processes = [group for group in self.groups if group.main_part.part_type is PartType.PROCESS]
         watches = list(map(watch, self.describe(with_processes)))
         # Try the young generations first: that takes about 1% of a full collection's time.
         for generation in 1, 2:
-            if any(group.lead.holdable for group in self.groups):
+            if any(group.main_part.holdable for group in self.groups):
                 self._collect_generation(generation)
         del watches
         return garbage
@@ -130,4 +130,4 @@ def _needs_closing(group: Group) -> bool:
     composite = group.composite
     if composite is None:
         return False
-    return composite.running() or (composite.type.outlives_its_object and group.lead.part_type is PartType.THREAD)
+    return composite.running() or (composite.type.outlives_its_object and group.main_part.part_type is PartType.THREAD)

@@ -328,7 +328,7 @@ class Descriptors(Tracker):
             identity = file_identity(fd)
             if identity is None:
                 self.known.pop(fd, None)
-            elif creation and (identity == recorded_identity or (recorded_identity is None and _is_open(file_object))):
+            elif creation and _is_as_recorded(identity, recorded_identity, file_object):
                 self.known[fd] = identity
                 yield OpenDescriptor(self, fd, creation, file_object=file_object)
             elif fd in native:
@@ -407,7 +407,10 @@ class DescriptorsAndHandles(Descriptors):
         return [*super().poll(), *self._handles.poll()]
 
 
-def _is_open(file_object: weakref.ref[Any] | None) -> bool:
+def _is_as_recorded(identity: Identity, recorded: Identity | None, file_object: weakref.ref[Any] | None) -> bool:
+    """Whether a number still stands for what was opened. To be quick, `open` records only its file object."""
+    if recorded is not None:
+        return identity == recorded
     stream = file_object() if file_object is not None else None
     try:
         return stream is not None and not stream.closed

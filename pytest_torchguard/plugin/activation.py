@@ -129,7 +129,7 @@ class Activation:
         payload = self.guard.session_payload()
         payload.suite = self._collected.suite() if self._collected else None
         if baseline := self._policy.baseline:
-            payload.outdated = baseline.outdated_by(self.guard.monitor.spared())
+            payload.outdated = baseline.outdated_by(self.guard.monitor.excused())
         return payload
 
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -140,12 +140,8 @@ class Guard:
     def _finish_test(self, test: RunningTest, teardown: pytest.TestReport) -> None:
         """Check the test, write the verdict into its reports, and let them go out."""
         self._leave_scope(test)
-        if test.marks and test.scope.tracked:
-            test.findings += self.monitor.check(test.scope, self._options_for_test(test, test.marks))
-        if test.marks and self._children:
-            test.findings = self._children.check(test.scope, self._options_for_test(test, test.marks), test.findings)
-        if test.marks and self.policy.settings.cleanup:
-            test.findings = self.monitor.clean_up(test.scope, test.findings, self._options_for_test(test, test.marks))
+        if test.marks and (test.scope.tracked or self._children or self.policy.settings.cleanup):
+            test.findings = self._check(test.scope, self._options_for_test(test, test.marks), test.findings)
         self.monitor.close(test.scope)
         while test.finished_fixtures:
             self._check_fixture(test.finished_fixtures.pop(0), test)
@@ -158,6 +154,13 @@ class Guard:
             payload = Payload(bool(test.marks), passed, test.raised_findings + findings, dict(self._faults), levels)
             vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
+
+    def _check(self, scope: OwnerScope, options: CheckOptions, earlier: list[Finding]) -> list[Finding]:
+        """All that a test or fixture has left, here and in its children. `earlier` is what `leak_guard` has found."""
+        findings = earlier + self.monitor.check(scope, options)
+        if self._children:
+            findings = self._children.check(scope, options, findings)
+        return self.monitor.clean_up(scope, findings, options)
 
     def _leave_scope(self, test: RunningTest) -> None:
         if test.left_scope or not self._patches.active:
@@ -186,7 +189,7 @@ class Guard:
         return self.check_options(marks, PytestReferences(self._tracebacks, item, others, raised=raised))
 
     def _before_wider_teardown(self) -> None:
-        """That teardown may end a leak by chance. The last test of a module must get the same verdict as the first."""
+        """Check now, because a wider fixture's teardown may end the last test's leak by chance."""
         if (test := self.test) is None or not test.tearing_down:
             return
         self._leave_scope(test)
@@ -211,11 +214,7 @@ class Guard:
         if fixture.marks and not self._interrupted:
             if not fixture.failed:
                 self._fixtures_checked.add(fixture.scope.owner.name)
-            options = self._options_for_fixture(fixture, fixture.marks, test)
-            findings = self.monitor.check(fixture.scope, options)
-            if self._children:
-                findings = self._children.check(fixture.scope, options, findings)
-            for finding in self.monitor.clean_up(fixture.scope, findings, options):
+            for finding in self._check(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test), []):
                 self._fixture_findings.append(self.policy.conclude(finding, failed_anyway=fixture.failed))
         self.monitor.close(fixture.scope)
 
