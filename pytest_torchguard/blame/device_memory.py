@@ -72,7 +72,6 @@ def join_by_tensor(leaks: list[Leak]) -> list[Leak]:
             first.descriptions += other.descriptions
             first.resources += other.resources
             del by_group[other.group]
-        first.descriptions[0] = first.descriptions[0]._replace(
-            details=(_WITH_ITS_GRAPH, *first.descriptions[0].details)
-        )
+        main = first.descriptions[0]
+        first.descriptions[0] = main._replace(details=(_WITH_ITS_GRAPH, *main.details))
     return [leak for leak in leaks if leak.group in by_group]

@@ -58,7 +58,7 @@ class Activation:
 
     def start_monitor(self) -> None:
         """The earlier the better: it must see what test modules create as they are imported."""
-        if self._monitor is None and not self._faults:
+        if self._monitor is None and _GUARD not in self._faults:
             settings = self._settings
             options = TrackingOptions(
                 str(settings.root),

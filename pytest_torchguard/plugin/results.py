@@ -19,6 +19,7 @@ from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.staleness import RunCoverage, Suite
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
+from pytest_torchguard.report.message import titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.system import open_backend
 from pytest_torchguard.system.faults import Faults
@@ -112,22 +113,26 @@ class Results:
         self._coverage = RunCoverage() if policy.baseline else None
         self._guarded_tests: dict[str, None] = {}  # a large set takes four times the memory
         self._identities: set[tuple[object, ...]] = set()
+        #: The failures that came too late for any test's report, as when -x ends the run inside a module.
+        self._unshown: list[Finding] = []
         self._interrupted = False
         self._run = Run(faults=self._faults)
-        write_reports(self._run, self._settings)  # so that not even a crash leaves the previous run's reports
+        write_reports(self._run, self._settings, final=False)  # not even a crash may leave the previous run's reports
 
-    def _add_findings(self, findings: list[Finding]) -> None:
-        """Reruns and other workers may send the same leak again."""
-        for finding in [finding for finding in findings if finding.identity not in self._identities]:
+    def _add_findings(self, findings: list[Finding]) -> list[Finding]:
+        """Returns those that are new. Reruns and other workers may send the same leak again."""
+        new = [finding for finding in findings if finding.identity not in self._identities]
+        for finding in new:
             self._identities.add(finding.identity)
             self._run.add(finding)
             if finding.severity == "note" and self._coverage and self._policy.baseline:
                 self._coverage.outdated |= self._policy.baseline.outdated_by([finding])
             self._watcher.send_finding(finding)
+        return new
 
     def _add_session(self, payload: SessionPayload) -> None:
         self._faults.update(payload.faults)
-        self._add_findings(payload.findings)
+        self._unshown += filter(self._policy.fails, self._add_findings(payload.findings))
         self._run.unchecked |= payload.unchecked
         if self._coverage:
             self._coverage.fixtures_checked |= payload.fixtures_checked
@@ -183,7 +188,7 @@ class Results:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained("the baseline"):
                 run.stale = self._coverage.reconcile(self._policy, run.findings, kinds)
-        write_reports(run, settings)
+        write_reports(run, settings, final=not self._watcher.will_judge_exit)
         strict = settings.strict and bool(run.stale or run.faults)
         if session.exitstatus == pytest.ExitCode.OK and (strict or any(map(self._policy.fails, run.findings))):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -199,7 +204,7 @@ class Results:
         else:
             terminalreporter.write_sep("=", "torchguard")
             with self._faults.contained("the summary"):
-                lines += summary(run, self._settings)
+                lines += [*titled_messages(self._unshown, self._settings), *summary(run, self._settings)]
             with self._faults.contained("annotations"):
                 lines += annotation_lines(run.findings, self._settings)
             lines += fault_lines(run.faults, self._settings)

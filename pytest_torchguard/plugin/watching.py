@@ -124,6 +124,10 @@ class WatcherLink:
         if self._log:
             self._log.guarded_test_ran()
 
+    @property
+    def will_judge_exit(self) -> bool:
+        return self._mailbox is not None and self._any_guarded_ran
+
     def send_finding(self, finding: Finding) -> None:
         """The watcher needs it only if this process dies before `send_run`."""
         self._post("findings", finding)
@@ -151,7 +155,7 @@ class WatcherLink:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        if self._mailbox and self._any_guarded_ran:
+        if self.will_judge_exit:
             extend_worker_exit_time(self._config, self._settings.exit_timeout + _SECONDS_TO_END_A_HANG)
         result = yield
         # A worker can't know whether another has run a guarded test.

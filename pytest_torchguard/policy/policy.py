@@ -8,6 +8,8 @@ from pytest_torchguard.policy.baseline import Baseline, read_baseline
 from pytest_torchguard.policy.rules import BadInput, Rule
 from pytest_torchguard.policy.settings import Settings
 
+_FAILS_BY = "fails by"
+
 
 class Policy:
     def __init__(self, settings: Settings) -> None:
@@ -45,7 +47,9 @@ class Policy:
         if failed_anyway:
             details = dict(finding.details) | {ONLY_WARNS: "it has failed for another reason"}
             return replace(finding, severity="warn", failed_anyway=True, details=tuple(details.items()))
-        return replace(finding, severity="fail") if settings.strict else finding
+        if settings.strict and finding.severity == "warn":
+            return replace(finding, severity="fail", details=(*finding.details, (_FAILS_BY, "--torchguard-strict")))
+        return finding
 
     def fails(self, finding: Finding) -> bool:
         return finding.severity == "fail" and not self.settings.report_only
@@ -55,4 +59,4 @@ def _raised_by(rule: Rule, finding: Finding) -> Finding:
     if finding.severity == "fail":
         return finding
     details = {label: text for label, text in finding.details if label not in (ONLY_WARNS, ONLY_A_NOTE)}
-    return replace(finding, severity="fail", details=(*details.items(), ("fails by", f"torchguard_fail = {rule}")))
+    return replace(finding, severity="fail", details=(*details.items(), (_FAILS_BY, f"torchguard_fail = {rule}")))

@@ -6,6 +6,7 @@ import shutil
 import sys
 from typing import NoReturn
 
+from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.shutdown.cut_short import CutShortReport
 from pytest_torchguard.shutdown.linux import GroupSignalDetector, InheritedSignals, become_parent
 from pytest_torchguard.shutdown.mailbox import FinishedRun, Mailbox, Outcome, RunInfo
@@ -46,6 +47,7 @@ def _report(supervisor: Supervisor, mailbox: Mailbox, cut_short: CutShortReport,
     if finished is None or not mailbox.has("unconfigured"):
         cut_short.give(outcome)
     elif outcome.manifest and outcome.interrupted:
+        write_reports(finished.run, info.settings)
         say("torchguard: interpreter exit was not judged: a signal interrupted it")
     elif outcome.manifest:
         return ExitVerdict(supervisor, mailbox, info, finished, say).give(outcome, outcome.manifest.status)

@@ -48,6 +48,17 @@ def test_threshold_and_pytests_default_folder(suite):
     assert result.verdicts == [("test_leaves", "fail", "disk")]
 
 
+def test_rule_for_one_file_does_not_accept_another(suite):
+    suite.ini("torchguard_allow = disk:*/best.pt").write("""
+        def test_it():
+            for name in "best.pt", "stray.pt":
+                open(name, "wb").close()
+    """)
+    [note] = suite.guarded().notes
+    assert "stray.pt" in note["summary"]
+    assert "best.pt" not in note["summary"]
+
+
 def test_threshold_with_a_unit_is_refused(suite):
     result = suite.ini("torchguard_size_threshold = 64MB").plain()
     assert result.status == pytest.ExitCode.USAGE_ERROR

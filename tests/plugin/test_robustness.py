@@ -190,3 +190,4 @@ def test_no_room_for_the_watchers_records(suite):
     full = "OSError(errno.ENOSPC, 'No space left on device')"
     suite.write(CLEAN).write(breaking("shutdown.mailbox", "Mailbox.post", full), "conftest.py")
     assert_contained(suite.guarded(), "exit")
+    assert suite.write(LEAK).guarded().junit("failure") == ["test_leaks"]

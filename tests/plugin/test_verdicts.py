@@ -73,6 +73,25 @@ def test_report_only_beats_strict(suite):
 def test_strict_fails_a_warning(suite):
     result = suite.write(LEAK).guarded("-otorchguard_warn=fd", "--torchguard-strict")
     assert (result.status, result.junit("failure")) == (1, ["test_leaks"])
+    assert "fails by    --torchguard-strict" in result.failure_of("test_leaks")
+
+
+def test_fixture_that_is_torn_down_after_x_still_gets_its_message(suite):
+    suite.write("""
+        import pytest
+        KEPT = []
+
+        @pytest.fixture(scope="module")
+        def log():
+            KEPT.append(open(__file__))
+
+        def test_first(log):
+            KEPT.append(open(__file__))
+
+        def test_second(log):
+            pass
+    """)
+    assert suite.guarded("-x").output.count("kept by     test_it.KEPT[0]") == 1
 
 
 def test_rules_add_up_and_allow_beats_warn(suite):

@@ -19,6 +19,15 @@ def test_json_keeps_every_field_of_format_1(suite):
     assert now.items() >= stored.items()
 
 
+@pytest.mark.linux
+def test_json_to_a_redirected_stdout_comes_once_and_loses_no_output(suite):
+    output = suite.write(LEAK).plain("--torchguard", "--torchguard-json=/dev/stdout").output
+    assert "1 failed, 1 passed" in output
+    assert output.count('"findings"') == 1
+    report, _ = json.JSONDecoder().raw_decode(output[output.index("\n{") + 1 :])
+    assert (len(report["findings"]), report["exit"]) == (1, "clean")
+
+
 def test_json_is_written_after_an_interrupt(suite):
     result = suite.write(LEAK + "def test_stops(): raise KeyboardInterrupt").guarded()
     assert (result.verdicts, result.report["complete"]) == ([("test_leaks", "fail", "fd")], False)
