@@ -17,10 +17,14 @@ COUNTS_WAITS_AND_COLLECTIONS = """
 """
 SLEEP = [sys.executable, "-c", "import time; time.sleep(60)"]
 BUSY_THREAD = """
-    import threading
+    import threading, time
+
+    def beat():
+        while True:
+            time.sleep(0.01)
 
     def test_leaks():
-        threading.Thread(target=threading.Event().wait, args=(60,), name="wandb-1", daemon=True).start()
+        threading.Thread(target=beat, name="wandb-1", daemon=True).start()
 """
 UNCLOSED_WRITER = """
     import threading
@@ -54,7 +58,7 @@ torchguard[fd]: 1 file is still open ({suite.path.as_posix()}/test_it.py)
 
 def test_verbose_shows_the_stack(suite):
     output = suite.write(BUSY_THREAD).guarded("-v", "-otorchguard_grace=0").output
-    assert "  stack       test_it.py:4 in test_leaks" in output
+    assert "  stack       test_it.py:8 in test_leaks" in output
 
 
 def test_own_failure_stays_the_only_one(suite, mode):
@@ -128,7 +132,7 @@ def test_bare_kind_in_the_ini_file_switches_the_check_off(suite):
         ("import os\ndef test_it(): os.pipe()", [], ["full", "young"]),
         (f"import subprocess\ndef test_it(): subprocess.Popen({SLEEP!r})", [], ["full", "young"]),
         ("from board.event_file_writer import *\ndef test_it(): EventFileWriter()", [], ["full", "young"]),
-        (BUSY_THREAD, ["-otorchguard_grace=0.1"], ["full", "wait", "young"]),
+        (BUSY_THREAD, [], ["full", "wait", "young"]),
     ],
     ids=["clean", "accepted", "file in a global", "pipe", "child", "writer", "thread"],
 )
