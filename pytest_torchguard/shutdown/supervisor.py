@@ -12,7 +12,7 @@ from pytest_torchguard.shutdown import linux
 from pytest_torchguard.shutdown.cut_short import CutShortReport
 from pytest_torchguard.shutdown.exit_hooks import dump_signal
 from pytest_torchguard.shutdown.linux import GroupSignalDetector, InheritedSignals
-from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, Mailbox, Outcome
+from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, ExitManifest, Mailbox, Outcome
 from pytest_torchguard.shutdown.stacks import cleans_up_shared_memory
 from pytest_torchguard.shutdown.stalls import StallWatch
 
@@ -98,7 +98,7 @@ class _Exit:
         self._pid = pid
         self._mailbox = mailbox
         self._began: float | None = None
-        self._timeout = 0.0
+        self._manifest: ExitManifest | None = None
         self._hung = False
         self._bytes_shown = 0
 
@@ -107,10 +107,10 @@ class _Exit:
         return self._mailbox.has("stderr")
 
     def end_if_hung(self) -> None:
-        if self._began is None:
+        if self._began is None or self._manifest is None:
             if self.has_begun:
-                self._began, self._timeout = time.monotonic(), self._mailbox.last("manifest").timeout
-        elif time.monotonic() > self._began + self._timeout and not self._hung:
+                self._began, self._manifest = time.monotonic(), self._mailbox.last("manifest")
+        elif time.monotonic() > self._began + self._manifest.timeout and not self._hung:
             self._hung = True
             os.kill(self._pid, dump_signal())
             wait_for_dump(self._mailbox.file("stacks"))
@@ -125,7 +125,7 @@ class _Exit:
         mailbox = self._mailbox
         return Outcome(
             status=status,
-            manifest=mailbox.last("manifest"),
+            manifest=self._manifest or mailbox.last("manifest"),
             seconds=0 if self._began is None else time.monotonic() - self._began,
             hung=self._hung,
             interrupted=interrupted,
