@@ -1,5 +1,6 @@
 """Nothing is called clean, or ruled out, unless a replay was seen to run it."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -116,15 +117,19 @@ def test_crash_that_comes_and_goes_says_how_sure_its_name_is(suite):
 
 
 def test_signal_that_a_test_handled_is_no_interrupt(suite):
-    handles = """
+    handles = f"""
 def test_handles_signals():
     import os, signal
+    group = os.getpgrp()
+    assert group != {os.getpgrp()}, "the harness gives the run a process group of its own"
     for number in signal.SIGUSR1, signal.SIGINT, signal.SIGTERM:
         previous = signal.signal(number, lambda *_: None)
-        os.killpg(0, number)  # the harness gives the run a process group of its own
+        os.killpg(group, number)
         signal.signal(number, previous)
 """
-    assert suite.write(RAISES_AT_EXIT + handles).guarded().verdicts == CULPRIT
+    result = suite.write(RAISES_AT_EXIT + handles).guarded()
+    assert result.verdicts == CULPRIT
+    assert "2 passed" in result.output
 
 
 def test_crashed_worker_is_no_clean_exit(suite):
