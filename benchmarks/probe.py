@@ -42,7 +42,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     if config.getoption("probe_own_time"):
-        from pytest_torchguard.blame.monitor import Monitor
+        from pytest_torchguard.blame.scopes import Scopes
         from pytest_torchguard.plugin.guard import Guard
         from pytest_torchguard.system.patching import Patches
 

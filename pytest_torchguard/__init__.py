@@ -1,6 +1,6 @@
 """Fail the PyTorch test that leaks, or that breaks interpreter exit.
 
-The engine is `blame/monitor.py`. Start reading there.
+The engine is `blame/scopes.py` and `blame/check.py`. Start reading there.
 """
 
 TYPE_CHECKING = False  # `typing` is slow to import, and the watcher must start its signal detector first

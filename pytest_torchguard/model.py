@@ -1,15 +1,17 @@
-"""The data that every layer shares, and a finding's plain form for JSON."""
+"""The data that every layer shares."""
 
+import re
 import signal
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 Severity = Literal["fail", "warn", "note", "accepted"]
-Plain = dict[str, Any]
 #: The labels of the lines in a message that say why a finding does not fail.
 ONLY_WARNS, ONLY_A_NOTE = "only warns", "only a note"
+FAILS_BY = "fails by"
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # compiled only when a run needs it
 
 
 class Frame(NamedTuple):
@@ -86,6 +88,8 @@ class Finding:
     accepted_by: Literal["rule", "baseline", "update"] | None = None
     #: Whether it only warns because its owner has failed for another reason.
     failed_anyway: bool = False
+    #: Whether `leak_guard` has failed the test with it already.
+    raised: bool = False
     #: The owner's own line, if the origin is in a helper that this line called.
     called_from: Frame | None = None
     #: A glob that matches the names of its resources in every run, if there is one.
@@ -94,8 +98,6 @@ class Finding:
     size: int = 0
     #: The slot that each of its leaks fills, and None for those in no cache. Empty if that was not looked for.
     cache_slots: tuple[CacheSlot | None, ...] = ()
-    #: The owner that created it, if it has since passed to a wider fixture.
-    first_owner: Owner | None = None
     #: Whether the origin's source line may spell out a secret, so that no message shows it.
     secret: bool = False
 
@@ -120,23 +122,36 @@ class Finding:
         return None
 
 
-def to_plain(finding: Finding) -> Plain:
-    return {
-        "kind": finding.kind,
-        "severity": finding.severity,
-        "owner": finding.owner._asdict(),
-        "origin": finding.origin and finding.origin._asdict(),
-        "summary": finding.summary,
-        "subject": finding.subject,
-        "stack": [frame._asdict() for frame in finding.stack],
-        "resources": [resource._asdict() for resource in finding.resources],
-        "holder": finding.holder,
-        "filled_at": finding.filled_at and finding.filled_at._asdict(),
-        "details": dict(finding.details),
-        "reason": finding.reason,
-        "fix": finding.fix,
-        "processes": [process._asdict() for process in finding.processes],
-    }
+class Ruling(NamedTuple):
+    """The one of the user's rules that decides about a finding."""
+
+    action: Literal["allow", "fail", "warn"]
+    rule: str
+    reason: str | None = None
+
+    def severity(self, found: Severity) -> Severity:
+        if self.action == "allow":
+            return "note" if found == "note" else "accepted"
+        return self.action if self.action == "fail" or found == "fail" else found
+
+    def applied_to(self, finding: Finding) -> Finding:
+        ruled = replace(finding, severity=self.severity(finding.severity))
+        if self.action == "allow":
+            return replace(ruled, accepted_by="rule", reason=self.reason or f"allowed by {self.rule}")
+        if self.action == "fail" and finding.severity != "fail":
+            details = [row for row in finding.details if row[0] not in (ONLY_WARNS, ONLY_A_NOTE)]
+            return replace(ruled, details=(*details, (FAILS_BY, f"torchguard_fail = {self.rule}")))
+        return ruled
+
+
+class Rules(Protocol):
+    def ruling(self, kind: str, names: Collection[str], stack: Sequence[Frame]) -> Ruling | None: ...
+
+
+def under_rules(finding: Finding, rules: Rules) -> Finding:
+    """For a finding that no check has made, such as that of a bad exit."""
+    ruling = rules.ruling(finding.kind, finding.names, finding.stack)
+    return ruling.applied_to(finding) if ruling else finding
 
 
 @dataclass(frozen=True)
@@ -195,6 +210,20 @@ class TestRecord:
     failed_at: str = ""
 
 
+class ProcessEnd(NamedTuple):
+    """What a process's parent has seen of its end."""
+
+    #: Negative for a signal.
+    status: int
+    #: How long its exit took.
+    seconds: float = 0
+    hung: bool = False
+    #: Whether a signal from outside cut it off. Such an end says nothing about the tests.
+    interrupted: bool = False
+    #: Whether it was a replay, and was killed for running past its limit.
+    out_of_time: bool = False
+
+
 class JUnitFile(NamedTuple):
     path: Path
     prefix: str
@@ -243,6 +272,17 @@ def ending(status: int) -> str:
         return f"ended with status {status}"
     names = {int(number): number.name for number in signal.Signals}
     return f"died of {names.get(-status, f'signal {-status}')}"
+
+
+def error_line(text: str) -> str:
+    """The line of pytest's output that best serves as a reason."""
+    lines = re.findall(r"^(?:E {2,}|ERROR: )(.+)", text, re.MULTILINE) or text.strip().splitlines() or [""]
+    return lines[-1].strip()[:200]
+
+
+def printable(text: str) -> str:
+    """Names from tests must not move the cursor, or begin a line that CI takes for a command."""
+    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def in_bytes(size: float) -> str:

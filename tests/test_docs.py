@@ -7,7 +7,7 @@ from harness import LEAK
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.plugin import marks, options
-from pytest_torchguard.shutdown import signatures
+from pytest_torchguard.exit import signatures
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,1 +1,1 @@
-"""Whose is it, and is it still there? Start at `monitor.py`."""
+"""Whose is it, and is it still there? `scopes.py` knows who is running, and `check.py` judges what they leave."""

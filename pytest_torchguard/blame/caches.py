@@ -17,24 +17,26 @@ from pathlib import PurePath
 from types import CodeType, FunctionType
 
 from pytest_torchguard.blame.conditions import conditions_at
-from pytest_torchguard.blame.groups import Leak
-from pytest_torchguard.blame.heap import is_a
-from pytest_torchguard.blame.paths import LRU_CACHE, Step
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.heap.handles import attributes, is_a
+from pytest_torchguard.heap.paths import LRU_CACHE, Step
 from pytest_torchguard.model import CacheSlot
 from pytest_torchguard.system.source_files import RawFrame, SourceFiles, is_inside
-from pytest_torchguard.tracking.handles import attributes
 
 _UNNAMED = "..."
 
 
-def cache_slot(leak: Leak, steps: Sequence[Step], own_code: CodeType | None, sources: SourceFiles) -> CacheSlot | None:
+def cache_slot(
+    group: Group, steps: Sequence[Step], own_code: CodeType | None, sources: SourceFiles
+) -> CacheSlot | None:
     """The place in a cache that the leak fills, if any. `steps` lead to it from a global, and may be unknown."""
+    stack = group.main_part.creation.stack
     # No other test runs the owner's own code. Comprehensions are left out, because Python 3.12 gives them no frame.
-    shared = [frame for frame in leak.stack if not is_inside(frame, own_code) and not frame[2].endswith("comp>")]
-    if found := _on_the_path(leak, shared, steps):
+    shared = [frame for frame in stack if not is_inside(frame, own_code) and not frame[2].endswith("comp>")]
+    if found := _on_the_path(group, shared, steps):
         frame, slot_steps = found
         name = "".join(_text(step, sources) for step in slot_steps)
-        return CacheSlot(sources.frames([frame])[0], name, _is_repeatable(name, leak.stack))
+        return CacheSlot(sources.frames([frame])[0], name, _is_repeatable(name, stack))
     # These two are plain from the source alone, even if nothing holds the resource, as with a bare thread.
     for frame in reversed(shared):
         conditions = conditions_at(*frame[:2])
@@ -44,7 +46,7 @@ def cache_slot(leak: Leak, steps: Sequence[Step], own_code: CodeType | None, sou
     return None
 
 
-def _on_the_path(leak: Leak, shared: list[RawFrame], steps: Sequence[Step]) -> tuple[RawFrame, Sequence[Step]] | None:
+def _on_the_path(group: Group, shared: list[RawFrame], steps: Sequence[Step]) -> tuple[RawFrame, Sequence[Step]] | None:
     """The frame that found the cache empty, and the steps as far as what it then stored."""
     if not (shared and steps):
         return None
@@ -54,11 +56,11 @@ def _on_the_path(leak: Leak, shared: list[RawFrame], steps: Sequence[Step]) -> t
         if frame := next((each for each in shared if step.name in conditions_at(*each[:2]).missing), None):
             is_keyed = end < len(steps) and is_a(steps[end].source, dict)
             return frame, steps[: end + is_keyed]
-        replaced = any(step.name in conditions_at(*each[:2]).replaced for each in leak.stack)
+        replaced = any(step.name in conditions_at(*each[:2]).replaced for each in group.main_part.creation.stack)
         if replaced or not (step.name or is_a(step.source, dict) or type(step.source) is LRU_CACHE):
             return None  # the next caller puts another object there, or into the next place of a list
     # An object that was there before, such as a global executor, starts its threads for its first user.
-    methods = [frame for frame in shared if leak.group.composite and frame[0] == leak.group.composite.file]
+    methods = [frame for frame in shared if group.composite and frame[0] == group.composite.file]
     return (methods[-1], steps) if methods and all(function != "__init__" for _, _, function in methods) else None
 
 

@@ -4,22 +4,37 @@ import collections
 from collections.abc import Callable
 from dataclasses import replace
 
+from pytest_torchguard.blame.check import checking
 from pytest_torchguard.blame.findings import Reported
 from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by
-from pytest_torchguard.blame.roots import thread_locals
+from pytest_torchguard.blame.scopes import Scopes
+from pytest_torchguard.heap.roots import thread_locals
 from pytest_torchguard.model import Finding
-from pytest_torchguard.system.polling import wait_until
+from pytest_torchguard.system.unmocked import wait_until
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.release import NotReleased
-from pytest_torchguard.tracking.tracked import Event, PartType, Tracked
+from pytest_torchguard.tracking.tracked import Event, OwnerScope, PartType, Tracked
 
 #: For the threads of something that was just stopped.
 _SECONDS_TO_END = 1.0
 _DID_NOT_HELP = "it is still there after the attempt"
 
 
-class CleanUp:
+def clean_up(scopes: Scopes, scope: OwnerScope, reported: list[Reported], options: CheckOptions) -> list[Finding]:
+    """Undo what the scope's checks have found. Returns the findings, which then say so."""
+    undoing, as_found = _CleanUp(reported, scopes.context), [each.finding for each in reported]
+
+    def undo() -> list[Finding]:
+        undoing.release()
+        scopes.poll()
+        return list(map(undoing.with_outcome, reported))
+
+    return checking(scopes, scope, options, lambda: scopes.context.faults.attempt("clean-up", None, undo)) or as_found
+
+
+class _CleanUp:
     """Releases the leaks of one owner, and then tells what came of each."""
 
     def __init__(self, leaks: list[Reported], context: TrackerContext) -> None:
@@ -31,7 +46,8 @@ class CleanUp:
         self._problems: dict[Tracked, str] = {}
 
     def release(self) -> None:
-        self._done = {group: [] for leak in self._leaks for group in leak.groups if self._left_of(group)}
+        groups = (group for leak in self._leaks for group in leak.groups)
+        self._done |= {group: [] for group in groups if group not in self._done and self._left_of(group)}
         # Whatever uses a file goes before that file, and state goes last, the latest change first.
         latest_first = list(reversed(self._done))
         for group in sorted(latest_first, key=lambda group: (not group.main_part.holdable, group.main_part.part_type)):
@@ -41,8 +57,8 @@ class CleanUp:
             wait_until(lambda: not self._context.alive(threads), _SECONDS_TO_END)
 
     def _left_of(self, group: Group) -> list[Tracked]:
-        parts = self._context.alive(part for part in group.parts if not isinstance(part, Event))
-        return parts if replace(group, parts=parts).counts(self._context) else []
+        left = group.remaining(self._context)
+        return [part for part in left.parts if not isinstance(part, Event)] if left else []
 
     def _release(self, group: Group) -> None:
         composite = group.composite
@@ -70,12 +86,12 @@ class CleanUp:
             self._problems |= dict.fromkeys(parts, "a thread that still runs may be using it")
             return
         for part in parts:
-            if part_type is PartType.PROCESS or self._context.is_alive(part):  # it may have gone with the one before
+            if part_type is PartType.PROCESS or self._context.alive([part]):  # it may have gone with the one before
                 self._attempt(group, part.release, [part])
 
     def _a_thread_holds(self, group: Group) -> bool:
         variables = [root.value for root in thread_locals(self._context.sources)]
-        return bool(held_by(variables, [group], self._context, "a running thread"))
+        return bool(held_by(variables, [group], self._context))
 
     def _attempt(self, group: Group, release: Callable[[], str | None], parts: list[Tracked]) -> bool:
         try:
@@ -87,23 +103,18 @@ class CleanUp:
             return False
         return True
 
-    def with_outcome(self, finding: Finding) -> Finding:
+    def with_outcome(self, reported: Reported) -> Finding:
         """The finding, with lines on what was undone and what was not. They go by what is still there."""
-        groups = [group for leak in self._leaks if _is_same(leak.finding, finding) for group in leak.groups]
+        finding = reported.finding
         done: list[str] = []
         problems: list[str] = []
-        for group in groups:
+        for group in reported.groups if finding.accepted_by != "rule" else ():
             left = self._left_of(group)
             problems += [self._problems.get(part, _DID_NOT_HELP) for part in left]
             if group in self._done and group.main_part not in left:
                 done += self._done[group] or ["it ended as another leak was undone"]
         lines = {"undone": _summed_up(done), "not undone": "\n".join(dict.fromkeys(problems))}
         return replace(finding, details=(*finding.details, *((label, text) for label, text in lines.items() if text)))
-
-
-def _is_same(first: Finding, second: Finding) -> bool:
-    """Its severity and details may have changed since the check."""
-    return (first.subject, first.origin, first.resources) == (second.subject, second.origin, second.resources)
 
 
 def _summed_up(texts: list[str]) -> str:

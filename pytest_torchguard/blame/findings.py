@@ -1,4 +1,4 @@
-"""Putting leaks into words. Each finding is worded here, once, and carries its fix."""
+"""Putting leaks into words. Each finding is worded here, once, and carries its fix and what keeps it alive."""
 
 import collections
 import itertools
@@ -6,11 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_torchguard.blame.caches import cache_slot
-from pytest_torchguard.blame.groups import Group, Leak
-from pytest_torchguard.blame.holders import Holder, find_holders, holders_of
-from pytest_torchguard.blame.native_objects import new_in_user_globals
-from pytest_torchguard.blame.options import CheckOptions
-from pytest_torchguard.blame.roots import user_globals
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.holders import MORE_STEPS, Holder, find_holders
+from pytest_torchguard.blame.leaks import Leak
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, CacheSlot, Finding, Severity, counted, in_bytes
 from pytest_torchguard.system.source_files import SourceFiles, is_inside
@@ -33,71 +31,57 @@ class Reported(NamedTuple):
         return [part for group in self.groups for part in group.parts]
 
 
-def split_off_accepted(
-    groups: list[Group], scope: OwnerScope, options: CheckOptions, context: TrackerContext
-) -> tuple[list[Leak], list[Group]]:
-    """The leaks that a rule accepts, which need no wait and no collection, and the other groups.
-
-    What the baseline accepts must still have its chance to go away, or its entry would never become stale.
-    """
-    leaks = (leak for group in groups if (leak := group.describe(context)))
-    decided = ((leak, options.decide(_finding_for([leak], scope, context.sources))) for leak in leaks)
-    accepted = {leak.group: leak for leak, finding in decided if finding.accepted_by == "rule"}
-    return list(accepted.values()), [group for group in groups if group not in accepted]
-
-
-def to_findings(leaks: list[Leak], scope: OwnerScope, options: CheckOptions, context: TrackerContext) -> list[Reported]:
-    """One finding for all leaks of one sort from one line, with its verdict and with what keeps it alive."""
+def to_findings(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Reported]:
+    """One finding for all leaks of one sort from one line."""
     alike: dict[object, list[Leak]] = collections.defaultdict(list)
     for leak in leaks:
-        alone = options.decide(_finding_for([leak], scope, context.sources))
-        alike[alone.identity, alone.accepted_by, leak.descriptions[0].state, leak.ended_by].append(leak)
+        main, severity = leak.descriptions[0], _verdict(leak)[0]
+        line = context.sources.origin(leak.group.main_part.creation.stack)
+        ruled = (leak.ruling.severity(severity) if leak.ruling else severity), leak.is_allowed
+        alike[leak.group.kind, main.subject, main.state, line, ruled, leak.ended_by].append(leak)
     reported = []
     for same in alike.values():
-        worded = _finding_for(same, scope, context.sources)
-        finding = options.decide(worded)
-        if not finding.accepted_by and same[0].ended_by is None and _HOLDER_SEARCH not in context.faults:
-            with context.faults.contained(_HOLDER_SEARCH):
-                # Ask again, because the baseline may accept the cache that holds it.
-                finding = options.decide(_with_holders(worded, same, scope, context))
-        unchecked = {f"{question}: {limit}": None for leak in same for question, limit in leak.group.unchecked.items()}
-        if unchecked and same[0].ended_by is None:
-            finding = replace(finding, details=(*finding.details, ("not checked", "\n".join(unchecked))))
+        first = same[0]
+        if (finding := context.ask(first.group.main_part, None, _worded, same, scope, context.sources)) is None:
+            continue
+        if not (first.is_allowed or first.ended_by):
+            finding = context.faults.attempt(_HOLDER_SEARCH, finding, _with_holders, finding, same, scope, context)
+        finding = first.ruling.applied_to(finding) if first.ruling else finding
         reported.append(Reported(finding, [leak.group for leak in same]))
     return reported
 
 
-def _find_holders(leaks: list[Leak], context: TrackerContext) -> list[Holder]:
-    first, sources = leaks[0], context.sources
-    holders = [] if first.group.unheld else find_holders([leak.group for leak in leaks], sources)
-    if not holders and first.group.main_part.native and not first.note_reason:
-        return holders_of(first.group, new_in_user_globals(context), [user_globals(sources)])
-    return holders
+def _verdict(leak: Leak) -> tuple[Severity, str]:
+    """Its severity before any rule, and the reason if that is less than a failure."""
+    main = leak.descriptions[0]
+    if reason := main.note_reason or leak.note_reason:
+        return "note", reason
+    if leak.ended_by == "collection":
+        return "warn", "only a garbage collection stops it, because it is in a reference cycle"
+    if leak.ended_by == "dropping self":
+        return ("warn", "only pytest holds it") if KINDS[leak.group.kind].kept_on_self == "warn" else ("fail", "")
+    return "warn" if main.warn_reason else "fail", main.warn_reason
 
 
-def _finding_for(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
+def _worded(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
     first, descriptions = leaks[0], [description for leak in leaks for description in leak.descriptions]
-    kind, main = KINDS[first.kind], descriptions[0]
-    fix, warn_reason, holder = main.fix or kind.advice[main.subject], first.warn_reason or main.warn_reason, None
-    if first.group.unheld and main.unheld_fix:
+    kind, main, stack = KINDS[first.group.kind], descriptions[0], first.group.main_part.creation.stack
+    fix, holder = main.fix or kind.advice[main.subject], None
+    if first.held is False and main.unheld_fix:
         fix = main.unheld_fix
     elif first.ended_by == "collection":
         fix = f"Break the cycle, or let go of it by hand. {fix}"
-        warn_reason = "only a garbage collection stops it, because it is in a reference cycle"
     elif first.ended_by == "dropping self":
         fix = f"Delete the attribute in teardown_method. {fix}"
-        warn_reason = "only pytest holds it" if kind.kept_on_self == "warn" else ""
         holder = "the test's `self`, which pytest keeps to the end of the run"
-    details = list(main.details)
+    details = [*main.details, *dict.fromkeys(row for leak in leaks for row in leak.details)]
     if others := collections.Counter(noun for leak in leaks for noun in leak.other_parts):
         details.append(("also holds", ", ".join(counted(count, noun) for noun, count in others.most_common())))
-    note_reason = main.note_reason or first.note_reason
-    severity: Severity = "note" if note_reason else "warn" if warn_reason else "fail"
-    if severity != "fail":
-        details.append((ONLY_A_NOTE, note_reason) if note_reason else (ONLY_WARNS, warn_reason))
-    origin, stack = sources.origin(first.stack), sources.frames(first.stack)
-    owners_frames = sources.frames(frame for frame in first.stack if is_inside(frame, scope.code))
-    called_from = owners_frames[0] if owners_frames and owners_frames[0] != origin else None
+    severity, reason = _verdict(first)
+    if reason:
+        details.append((ONLY_A_NOTE if severity == "note" else ONLY_WARNS, reason))
+    resources = [resource for leak in leaks for resource in leak.resources]
+    origin, owners_frames = sources.origin(stack), sources.frames(each for each in stack if is_inside(each, scope.code))
     globs = {each.name_glob for each in descriptions}
     return Finding(
         kind=kind.name,
@@ -106,18 +90,18 @@ def _finding_for(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> 
         summary=_summary(descriptions),
         subject=main.subject,
         origin=origin,
-        stack=stack,
-        resources=tuple(resource for leak in leaks for resource in leak.resources),
+        stack=first.stack,
+        # Ten thousand tensors of a total all have one name.
+        resources=tuple(resources if first.group.least_total is None else dict.fromkeys(resources)),
         holder=holder,
         details=tuple(details),
         fix=fix,
         processes=tuple(each.process for each in descriptions if each.process),
         action=main.action or kind.action,
         secret=main.secret,
-        called_from=called_from,
+        called_from=owners_frames[0] if owners_frames and owners_frames[0] != origin else None,
         name_glob=globs.pop() if len(globs) == 1 else "",
         size=sum(each.size for each in descriptions),
-        first_owner=first.group.main_part.creation.first_owner if first.group.parts else None,
     )
 
 
@@ -148,32 +132,37 @@ def _shortened(label: str) -> str:
 
 
 def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> Finding:
-    holders = _find_holders(leaks, context)
-    slots = _cache_slots(leaks, holders, scope, context.sources)
+    groups = [leak.group for leak in leaks]
+    holders, may_be_more = ([], False) if leaks[0].held is False else find_holders(groups, context)
+    slots = _cache_slots(groups, holders, scope, context)
     finding = replace(finding, cache_slots=slots, filled_at=slots[0] and slots[0].frame)
     if not holders:
         return finding
     paths = [holder.path for holder in holders[:_HOLDERS_SHOWN]]
-    fix, details = finding.fix, finding.details
+    fix, details = finding.fix, dict(finding.details)
     if caches := [f"{path.cache}.cache_clear()" for path in paths if path.cache]:
         fix = f"Call {' and '.join(caches)}, or use a fixture and no cache. {fix}"
     if others := [path.text for path in paths[1:]]:
         others += [counted(len(holders) - len(paths), "more holder")] if len(holders) > len(paths) else []
-        details = (("and by", "\n".join(others)), *details)
-    return replace(finding, holder=paths[0].text, fix=fix, details=details)
+        details = {"and by": "\n".join(others), **details}
+    if may_be_more:
+        limit = f"what else keeps it: the search stops after {MORE_STEPS:,} more objects"
+        details["not checked"] = "\n".join(filter(None, [details.get("not checked"), limit]))
+    return replace(finding, holder=paths[0].text, fix=fix, details=tuple(details.items()))
 
 
 def _cache_slots(
-    leaks: list[Leak], holders: list[Holder], scope: OwnerScope, sources: SourceFiles
+    groups: list[Group], holders: list[Holder], scope: OwnerScope, context: TrackerContext
 ) -> tuple[CacheSlot | None, ...]:
     """One line may fill several slots, as with `shard("train")` and `shard("test")`."""
     slots: list[CacheSlot | None] = []
     uncached = set()  # one search is enough for all leaks with such a stack
-    for leak in (leak for leak in leaks if leak.stack not in uncached):
-        own = holders if len(leaks) == 1 else find_holders([leak.group], sources, only_first=True)
+    for group in (group for group in groups if group.main_part.creation.stack not in uncached):
+        own = find_holders([group], context, more_steps=0)[0] if holders and len(groups) > 1 else holders
         paths = [holder.steps for holder in own] or [()]
-        slots.append(slot := next(filter(None, (cache_slot(leak, path, scope.code, sources) for path in paths)), None))
+        candidates = (cache_slot(group, path, scope.code, context.sources) for path in paths)
+        slots.append(slot := next(filter(None, candidates), None))
         if not (slot and slot.repeatable):
-            uncached.add(leak.stack)
+            uncached.add(group.main_part.creation.stack)
             slots += [None] if slot else []
     return tuple(slots)

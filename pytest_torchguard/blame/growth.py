@@ -4,16 +4,16 @@ import collections
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_torchguard.blame.device_memory import join_by_tensor
+from pytest_torchguard.blame.check import checking, mark_reported
 from pytest_torchguard.blame.findings import Reported, to_findings
-from pytest_torchguard.blame.groups import group_parts
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.groups import all_groups, group_parts, weights
+from pytest_torchguard.blame.leaks import add_up, describe
 from pytest_torchguard.blame.options import CheckOptions
-from pytest_torchguard.blame.proof import look_for_holders
-from pytest_torchguard.blame.sizes import add_up
-from pytest_torchguard.blame.waiting import wait_and_collect
+from pytest_torchguard.blame.proof import find_their_holders
+from pytest_torchguard.blame.scopes import Scopes
+from pytest_torchguard.blame.settling import Settling
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding, in_bytes
+from pytest_torchguard.model import in_bytes
 from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 __tracebackhide__ = True
@@ -22,75 +22,70 @@ _Totals = collections.Counter[str]
 
 
 def check_growth(
-    monitor: Monitor, function: Callable[[], object], warmup: int, repeats: int, options: CheckOptions
-) -> list[Finding]:
-    """Findings for each kind whose live total rises on every one of the `repeats` calls after the warm-up."""
-    with monitor.inner_scope() as scope:
-        growth = _Growth(monitor, scope, options)
+    scopes: Scopes, function: Callable[[], object], warmup: int, repeats: int, options: CheckOptions
+) -> list[Reported]:
+    """A finding for each kind whose live total rises on every one of the `repeats` calls after the warm-up."""
+    with scopes.inner() as scope:
+        growth = _Growth(scopes, scope, options)
+        checking(scopes, scope, options, growth.search)  # what is there before the first call is nobody's
         for _ in range(warmup):
             function()
-        growth.measure()
+        checking(scopes, scope, options, growth.measure)
         from_warmup = set(scope.tracked)
         for _ in range(repeats):
             function()
-            growth.measure()
-        return growth.findings(from_warmup)
+            checking(scopes, scope, options, growth.measure)
+        return mark_reported(
+            scopes, scope, checking(scopes, scope, options, lambda: growth.findings(from_warmup)) or []
+        )
 
 
 class _Growth:
-    def __init__(self, monitor: Monitor, scope: OwnerScope, options: CheckOptions) -> None:
-        self._monitor = monitor
-        self._context = monitor.context
+    def __init__(self, scopes: Scopes, scope: OwnerScope, options: CheckOptions) -> None:
+        self._scopes = scopes
+        self._context = scopes.context
         self._scope = scope
         self._options = options
         self._totals: list[_Totals] = []
         #: The kinds whose totals have risen on every call so far.
         self._growing = set(KINDS)
         self._measured: set[Tracked] = set()
-        #: What a search has found so far. At first, that is what was there before the first call.
         self._found: set[Tracked] = set()
-        with monitor.checking(scope, options):
-            self._found.update(monitor.search(self._growing))
 
-    def _search(self) -> None:
-        """Add what has appeared that no poll can see, such as host tensors."""
-        for item in self._monitor.search(self._growing):
-            if item not in self._found:
-                self._found.add(item)
-                self._monitor.assign(item, self._scope)
+    def search(self) -> list[Tracked]:
+        """What has appeared that no poll can see, such as host tensors."""
+        found: list[Tracked] = []
+        for kind, tracker in self._scopes.trackers.items():
+            if kind in self._growing:
+                found += self._context.faults.attempt(kind, (), tracker.search)
+        new = [item for item in found if item not in self._found]
+        self._found.update(new)
+        return new
 
     def measure(self) -> None:
         """Record the live total of each kind, after what is new has had its chance to go away."""
-        context, scope, totals = self._context, self._scope, _Totals()
-        self._monitor.poll()
-        with self._monitor.checking(scope, self._options):
-            self._search()
-            new = [item for item in scope.tracked if item not in self._measured and item.holdable]
-            wait_and_collect(group_parts(new, context), scope, self._options, context)
-            for item in context.alive(scope.tracked):
-                if item.holdable and item.kind not in context.options.kinds_off:
-                    totals[item.kind] += item.weight()
+        context, scope, options, totals = self._context, self._scope, self._options, _Totals()
+        self._scopes.poll()
+        self._scopes.move(self.search(), scope, scope)
+        new = group_parts((item for item in scope.tracked if item not in self._measured and item.holdable), context)
+        Settling(scope, options, context).settle(describe(new, options.rules, context))
+        alive = context.alive(item for item in scope.tracked if item.holdable)
+        for item, weight in zip(alive, weights(alive, context), strict=True):
+            totals[item.kind] += 0 if item.kind in context.options.kinds_off else weight
         self._measured = set(scope.tracked)
         if self._totals:
             self._growing = {kind for kind in self._growing if totals[kind] > self._totals[-1][kind]}
         self._totals.append(totals)
 
-    def findings(self, from_warmup: set[Tracked]) -> list[Finding]:
-        context, scope, growing = self._context, self._scope, self._growing
-        if not growing:
-            return []
-        with self._monitor.checking(scope, self._options):
-            self._search()
-            grown = [item for item in scope.tracked if item not in from_warmup]
-            groups = [
-                group for group in group_parts(grown, context, everything=True) if group.main_part.kind in growing
-            ]
-            leaks = [leak for group in add_up(groups, context, any_size=True) if (leak := group.describe(context))]
-            look_for_holders(leaks, context)
-            reported = to_findings(join_by_tensor(leaks), scope, self._options, context)
-            reported = [self._with_totals(each) for each in reported]
-            return self._monitor.mark_reported(scope, self._with_warmup(reported, from_warmup))
-        return []
+    def findings(self, from_warmup: set[Tracked]) -> list[Reported]:
+        context, scope = self._context, self._scope
+        self._scopes.move(self.search(), scope, scope)
+        grown = all_groups((item for item in scope.tracked if item not in from_warmup), context)
+        leaks = describe(
+            (group for group in grown if group.main_part.kind in self._growing), self._options.rules, context
+        )
+        leaks = find_their_holders(add_up(leaks, context, any_size=True), context)  # growth is proof enough without one
+        return self._with_warmup([self._with_totals(each) for each in to_findings(leaks, scope, context)], from_warmup)
 
     def _with_totals(self, reported: Reported) -> Reported:
         kind = min(reported.parts, key=lambda part: part.part_type).kind
@@ -104,7 +99,7 @@ class _Growth:
         origin = self._context.sources.origin
         by_line = {(part.kind, origin(part.creation.stack)): each for each in reported for part in each.parts}
         early = [item for item in self._scope.tracked if item in from_warmup]
-        for group in group_parts(early, self._context, everything=True):
+        for group in all_groups(early, self._context):
             if same := by_line.get((group.main_part.kind, origin(group.main_part.creation.stack))):
                 same.groups.append(group)
         return reported

@@ -2,25 +2,25 @@
 
 import collections
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from pytest_torchguard.blame import roots
-from pytest_torchguard.blame.groups import Group, note_if_given_up
-from pytest_torchguard.blame.heap import Walk
-from pytest_torchguard.blame.paths import ReferencePath, Step, follow, is_container, reference_path
-from pytest_torchguard.blame.roots import Root
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.heap import roots
+from pytest_torchguard.heap.handles import is_handle
+from pytest_torchguard.heap.paths import ReferencePath, Step, follow, is_container, reference_path
+from pytest_torchguard.heap.roots import Root
+from pytest_torchguard.heap.tensors import GRAPH
+from pytest_torchguard.heap.walk import NEWEST, Match, Walk
 from pytest_torchguard.system.source_files import SourceFiles
-from pytest_torchguard.tracking.handles import is_handle
+from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import PartType
 
-#: How many objects a search visits at most in each place, and how many more once it has found a first holder.
-_MOST_STEPS, _MORE_STEPS = 1_000_000, 20_000
+#: How many more objects a search visits once it has found a first holder.
+MORE_STEPS = 20_000
 #: How many chains are put into words at most. Most turn out to pass through the same container.
 _MOST_CHAINS = 20
-# Handles that are reason enough to excuse a test, but too vague to print as a fact.
-_VAGUE = ("number", "name", "autograd graph")
-_SEQUENCES = (list, set, collections.deque)
+SEQUENCES = (list, set, collections.deque)
 
 
 class Holder(NamedTuple):
@@ -29,76 +29,71 @@ class Holder(NamedTuple):
     steps: tuple[Step, ...]
 
 
-def exact_handles(group: Group) -> set[Hashable]:
-    return {handle for handle in group.handles() if not is_handle(handle, *_VAGUE)}
-
-
-def find_holders(groups: list[Group], sources: SourceFiles, *, only_first: bool = False) -> list[Holder]:
-    """Each thing that must let go of these groups, the nearest first."""
-    wanted = {handle for group in groups for handle in exact_handles(group)}
-    return holders_of(groups[0], wanted, _roots_by_likelihood(groups[0], sources), 0 if only_first else _MORE_STEPS)
-
-
-def holders_of(
-    group: Group, wanted: Collection[Hashable], places: Iterable[list[Root]], more_steps: int = _MORE_STEPS
-) -> list[Holder]:
-    """The holders from the first of the places that has any. If the search gives up, that is noted on the group."""
-    for place in places if wanted else ():
-        walk, found = roots.walk_from(place, wanted, _MOST_STEPS), {}
-        for handle, item in walk.matches(root.value for root in place):
-            walk.steps_left = min(walk.steps_left, more_steps)
-            found[handle] = item
-        if found:
-            if walk.gave_up and more_steps:
-                group.unchecked["what else keeps it"] = f"the search stops after {more_steps:,} more objects"
-            return _in_words(_chains(list(found.values()), walk), place)
-        note_if_given_up(walk, [group])
-    return []
-
-
-def held_by_python(groups: list[Group], sources: SourceFiles) -> set[Group]:
-    """Those that a global or a thread leads to."""
-    return held_from(_roots_by_likelihood(groups[0], sources), groups)
-
-
-def held_from(places: Iterable[list[Root]], groups: list[Group]) -> set[Group]:
+def by_exact_handle(groups: Iterable[Group], context: TrackerContext) -> dict[Hashable, list[Group]]:
+    """Without the handles that are reason enough to excuse a test, but too vague to print as a fact."""
     groups_of = collections.defaultdict(list)
     for group in groups:
-        for handle in exact_handles(group):
-            groups_of[handle].append(group)
-    held: set[Group] = set()
-    for place in places if groups_of else ():
-        walk = roots.walk_from(place, groups_of, _MOST_STEPS)
-        for handle, _ in walk.matches(root.value for root in place):
-            held.update(groups_of[handle])
-            if len(held) == len(groups):
-                return held
-        note_if_given_up(walk, set(groups) - held)
-    return held
+        for handle in group.handles(context):
+            if not is_handle(handle, "number", "name", *GRAPH):
+                groups_of[handle].append(group)
+    return groups_of
 
 
-def kept_for_reuse(group: Group, sources: SourceFiles) -> bool:
-    """Whether a global of the library that made it holds it. A list does not count: it keeps one for each call."""
-    place = roots.globals_of_libraries_in(group.main_part.creation.stack, sources)
-    walk = roots.walk_from(place, exact_handles(group), _MOST_STEPS)
-    for _, item in walk.matches(root.value for root in place):
-        return not any(type(link) in _SEQUENCES for link in walk.chain_to(item))
-    note_if_given_up(walk, [group], "whether its library keeps it for reuse")
-    return False
+def chains_to(groups: list[Group], place: list[Root], context: TrackerContext) -> dict[Group, list[object]]:
+    """For each group that the place leads to, the objects on the way."""
+    groups_of = by_exact_handle(groups, context)
+    chains: dict[Group, list[object]] = {}
+    walk = roots.walk_from(place, groups_of)
+    for handle, item in walk.matches(root.value for root in place) if groups_of else ():
+        chains |= {group: walk.chain_to(item) for group in groups_of[handle] if group not in chains}
+        if len(chains) == len(groups):
+            break
+    return chains
 
 
-def _roots_by_likelihood(group: Group, sources: SourceFiles) -> Iterator[list[Root]]:
-    """The likely places first, since torch alone has more globals than a search can visit."""
-    part = group.main_part
+def likely_places(group: Group, sources: SourceFiles) -> Iterator[list[Root]]:
     yield roots.user_globals(sources)
-    if part.part_type is not PartType.THREAD:
-        yield roots.thread_locals(sources)
-    yield roots.globals_of(["logging"], sources) + roots.globals_of_libraries_in(part.creation.stack, sources)
-    # A bare thread or process needs nothing to keep it alive, so the long search would mostly be in vain.
-    if part.part_type not in (PartType.THREAD, PartType.PROCESS) or (group.composite and group.composite.running()):
-        yield roots.library_globals(sources)
-        if not part.native:
-            yield roots.torch_globals(sources)
+    if group.main_part.part_type is not PartType.THREAD:
+        yield roots.own_locals(sources) + roots.thread_locals(sources)
+    yield roots.registries(sources) + roots.globals_of_libraries_in(group.main_part.creation.stack, sources)
+
+
+def find_holders(
+    groups: list[Group], context: TrackerContext, more_steps: int = MORE_STEPS
+) -> tuple[list[Holder], bool]:
+    """Each thing that must let go of these groups, the nearest first, and whether there may be more."""
+    wanted = by_exact_handle(groups, context)
+    for place, walk, matches in _searches(groups[0], set(wanted), context) if wanted else ():
+        found: dict[Hashable, object] = {}
+        for handle, item in matches:
+            walk.steps_left, found[handle] = min(walk.steps_left, more_steps), item
+            # One item of a list stands for all. The others would cost more with each leak that the list has gained.
+            for link in walk.chain_to(item):
+                if type(link) in SEQUENCES or (type(link) is dict and len(link) > NEWEST):
+                    walk.pass_over(link)
+        if found:
+            found |= dict(walk.in_large_containers())
+            return _in_words(_chains(list(found.values()), walk), place), walk.steps_left < 0
+    return [], False
+
+
+def _searches(
+    group: Group, wanted: set[Hashable], context: TrackerContext
+) -> Iterator[tuple[list[Root], Walk, Iterator[Match]]]:
+    """The cheap ones first: torch alone has hundreds of thousands of globals, and the user's data may be larger."""
+    sources, part, begun = context.sources, group.main_part, []
+    for place in likely_places(group, sources):
+        begun.append((place, walk := roots.walk_from(place, wanted)))
+        yield place, walk, walk.nearby(root.value for root in place)
+    # A bare thread, process or descriptor needs nothing to keep it alive, so a long search would mostly be in vain.
+    if part.part_type in (PartType.THREAD, PartType.PROCESS) and not group.is_running(context):
+        return
+    if any(is_handle(handle, "number") for handle in group.handles(context)):
+        return
+    yield from ((place, walk, walk.in_large_containers()) for place, walk in begun)
+    for globals_of in (roots.library_globals,) if part.native else (roots.library_globals, roots.torch_globals):
+        walk = roots.walk_from(place := globals_of(sources), wanted)
+        yield place, walk, walk.matches(root.value for root in place)
 
 
 def _chains(items: list[object], walk: Walk) -> Iterator[list[object]]:
@@ -106,7 +101,7 @@ def _chains(items: list[object], walk: Walk) -> Iterator[list[object]]:
     shortest: dict[int, list[object]] = {}
     for chain in map(walk.chain_to, items):
         if not any(id(link) in shortest for link in chain):  # one item of a list stands for all
-            shortest[id(next((link for link in chain if type(link) in _SEQUENCES), chain[-1]))] = chain
+            shortest[id(next((link for link in chain if type(link) in SEQUENCES), chain[-1]))] = chain
     yield from shortest.values()
     for chain in shortest.values():
         first_container = next((index for index, link in enumerate(chain) if is_container(link)), -1)

@@ -1,10 +1,11 @@
-"""What the caller of `Monitor.check` tells it."""
+"""What the caller of a check tells it."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import Rules
+from pytest_torchguard.tracking.tracked import Tracked
 
 
 class RunnerReferences:
@@ -31,12 +32,12 @@ class RunnerReferences:
         pass
 
 
-@dataclass
-class CheckOptions:
+class CheckOptions(NamedTuple):
+    rules: Rules
     #: Seconds to wait for what may still go away by itself.
     grace: float = 2
-    #: Applies the user's rules and baseline to a finding.
-    decide: Callable[[Finding], Finding] = lambda finding: finding
-    runner: RunnerReferences = field(default_factory=RunnerReferences)
+    runner: RunnerReferences = RunnerReferences()
     #: Entered around the slow part of a check, so that it does not count towards the test's time limit.
     pause_timeout: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    #: What counts of a resource that is left. In a process that ends with its test, that is what outlives the process.
+    what_counts: Callable[[Tracked], Tracked | None] = lambda item: item

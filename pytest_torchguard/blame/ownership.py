@@ -1,102 +1,82 @@
-"""What a wider fixture holds is that fixture's, even if a test created it."""
+"""What a wider fixture or the test runner holds is not the test's leak, even if the test created it."""
 
-import os
-from collections.abc import Iterable
+import collections
+from collections.abc import Hashable, Iterable
 
-from pytest_torchguard.blame.groups import Group, note_if_given_up
-from pytest_torchguard.blame.heap import MOST_STEPS, Walk, reached
-from pytest_torchguard.blame.holders import exact_handles, held_from
-from pytest_torchguard.blame.native_objects import native_objects, new_in_user_globals
-from pytest_torchguard.blame.roots import user_globals
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.holders import chains_to
+from pytest_torchguard.blame.scopes import Scopes
+from pytest_torchguard.heap.handles import is_handle
+from pytest_torchguard.heap.roots import user_globals
+from pytest_torchguard.heap.walk import Walk
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.handles import is_handle
-from pytest_torchguard.tracking.tracked import OwnerScope
+from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 
-def split_by_fixture(
+def keep_own(groups: list[Group], scope: OwnerScope, of_runner: list[object], scopes: Scopes) -> list[Group]:
+    """Hand each wider fixture what it holds, and return what neither a fixture nor the runner's objects hold."""
+    context = scopes.context
+    owners = _held_by_fixtures(groups, scopes.fixtures, context)
+    owners |= _likely_fixtures([group for group in groups if group not in owners], scopes)
+    for group, fixture in owners.items():
+        scopes.move(group.parts, scope, fixture)
+    for kind, fixture in {
+        (group.main_part.kind, fixture) for group, fixture in owners.items() if group.main_part.native
+    }:
+        context.faults.attempt(kind, None, scopes.trackers[kind].note_fixture, fixture)
+    groups = [group for group in groups if group not in owners]
+    runners = held_by(of_runner, groups, context)
+    return [group for group in groups if group not in runners]
+
+
+def _held_by_fixtures(
     groups: list[Group], fixtures: list[OwnerScope], context: TrackerContext
-) -> tuple[list[Group], dict[OwnerScope, list[Group]]]:
-    """The groups that no fixture holds, and those that each fixture does."""
-    of_fixtures = {}
+) -> dict[Group, OwnerScope]:
+    owners: dict[Group, OwnerScope] = {}
     for fixture in fixtures:
         # Once a composite is gone, its parts are about to go too, or else nobody holds them.
         candidates = [group for group in groups if not group.composite or group.composite.ref() is not None]
-        held = set(held_by(fixture.roots(), candidates, context, f"fixture {fixture.owner.name}") if candidates else ())
+        held = held_by(fixture.roots(), candidates, context)
         # What a fixture's thread has created goes with that thread.
         creations = {part.creation for group in held for part in group.parts}
-        held.update(group for group in groups if group.main_part.creation.thread in creations)
-        of_fixtures[fixture] = [group for group in groups if group in held]
-        groups = [group for group in groups if group not in held]
-    if native := [group for group in groups if group.main_part.native]:
-        owners = _fixtures_that_opened(native, fixtures, context)
-        for group, fixture in owners.items():
-            of_fixtures[fixture].append(group)
+        owners |= {group: fixture for group in groups if group in held or group.main_part.creation.thread in creations}
         groups = [group for group in groups if group not in owners]
-    return groups, of_fixtures
-
-
-def _fixtures_that_opened(
-    groups: list[Group], fixtures: list[OwnerScope], context: TrackerContext
-) -> dict[Group, OwnerScope]:
-    """A fixture's store or client may open files and sockets long after its set-up, and no handle leads to them."""
-    if not fixtures:
-        return {}
-    of_test = held_from([user_globals(context.sources)], groups)
-    groups = [group for group in groups if group not in of_test]
-    objects = {fixture: native_objects(fixture.roots()) for fixture in fixtures}
-    test_left_an_object = bool(new_in_user_globals(context).difference(*objects.values()))
-
-    owners: dict[Group, OwnerScope] = {}
-    for fixture in reversed(fixtures):
-        has_new_object = bool(objects[fixture] - context.old_native_objects)
-        files = [item for item in fixture.tracked if item.native] if objects[fixture] else []
-        own_files = tuple(item.native_path for item in files if item.native_path)
-        # SQLite's files, whose holder we know, say nothing about the others in their folder.
-        opaque = [item for item in files if any(is_handle(handle, "name") for handle in item.handles())]
-        own_folders = {os.path.dirname(item.native_path) for item in opaque}
-        named = reached(fixture.roots(), {name for group in groups for name in _file_and_folders(group)})
-        for group in groups:
-            path = group.main_part.native_path
-            if path.startswith(own_files):  # as with `runs.db` and `runs.db.wal`
-                is_fixtures = True
-            elif test_left_an_object:
-                is_fixtures = has_new_object and not named.isdisjoint(_file_and_folders(group))
-            else:
-                is_fixtures = has_new_object or os.path.dirname(path) in own_folders or ("name", path) in named
-            if is_fixtures:
-                owners.setdefault(group, fixture)
     return owners
 
 
-def _file_and_folders(group: Group) -> list[tuple[str, str]]:
-    """The handles of a native file's path, and of the two folders above it."""
-    path = group.main_part.native_path
-    folder = os.path.dirname(path)
-    return [("name", each) for each in (path, folder, os.path.dirname(folder)) if each]
+def _likely_fixtures(groups: list[Group], scopes: Scopes) -> dict[Group, OwnerScope]:
+    """No handle may lead to what native code has made, so its tracker is asked. A global of the user's has priority."""
+    context, native = scopes.context, {group.main_part: group for group in groups if group.main_part.native}
+    likely: dict[Tracked, OwnerScope] = {}
+    for kind, tracker in scopes.trackers.items() if scopes.fixtures else ():
+        if left := [part for part in native if part.kind == kind]:
+            likely |= context.faults.attempt(kind, dict[Tracked, OwnerScope](), tracker.likely_fixtures, left, scopes.fixtures)
+    in_globals = chains_to([native[part] for part in likely], user_globals(context.sources), context) if likely else {}
+    return {native[part]: fixture for part, fixture in likely.items() if native[part] not in in_globals}
 
 
-def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext, whose: str) -> list[Group]:
-    """The groups that can be reached from these objects. `whose` names the objects, in case the search gives up."""
-    # A native file's path is too weak a sign here. `_fixtures_that_opened` weighs it.
-    handles = {group: exact_handles(group) if group.main_part.native else group.handles() for group in groups}
-    # Don't match a descriptor or a pid by its number alone: unrelated objects hold small ints too.
-    # The roots must also reach one of the functions that obtained the number.
-    code = {
-        group: {
-            ("code", file, function)
-            for file, _, function in group.main_part.creation.stack
-            if context.sources.code_origin(file) is not CodeOrigin.PLATFORM
-        }
-        for group in groups
-        if any(is_handle(handle, "number") for handle in handles[group])
-    }
-    walk = Walk(set().union(*handles.values(), *code.values()), MOST_STEPS, class_data=False)
-    found = walk.reached(roots)
-    held = [
-        group
-        for group in groups
-        if any(not is_handle(handle, "number") or code[group] & found for handle in handles[group] & found)
-    ]
-    note_if_given_up(walk, set(groups).difference(held), f"whether {whose} holds it")
+def held_by(roots: Iterable[object], groups: list[Group], context: TrackerContext) -> set[Group]:
+    """The groups that can be reached from these objects."""
+    if not (groups and (roots := [root for root in roots if root is not None])):
+        return set()
+    groups_of: dict[Hashable, list[Group]] = collections.defaultdict(list)
+    for group in groups:
+        handles = group.handles(context)
+        # Unrelated objects hold small ints too. So the roots must also reach a function that obtained the number.
+        if any(is_handle(handle, "number") for handle in handles):
+            origin_of, stack = context.sources.code_origin, group.main_part.creation.stack
+            handles |= {("code", file, name) for file, _, name in stack if origin_of(file) is not CodeOrigin.PLATFORM}
+        for handle in handles:
+            groups_of[handle].append(group)
+    holdable = {group for each in groups_of.values() for group in each}
+    by_number: set[Group] = set()
+    by_code: set[Group] = set()
+    held: set[Group] = set()
+    for handle, _ in Walk(groups_of).matches(roots) if holdable else ():
+        found = by_number if is_handle(handle, "number") else by_code if is_handle(handle, "code") else held
+        found.update(groups_of[handle])
+        held.update(group for group in groups_of[handle] if group in by_number and group in by_code)
+        if len(held) == len(holdable):
+            break
     return held

@@ -1,39 +1,94 @@
-"""No failure without proof: what may be no leak at all is only a note, or a warning."""
+"""No failure without proof: what may be no leak at all is only a note.
 
-from pytest_torchguard.blame.device_memory import find_tensors
-from pytest_torchguard.blame.groups import Group, Leak
-from pytest_torchguard.blame.holders import held_by_python, kept_for_reuse
-from pytest_torchguard.blame.native_objects import new_in_user_globals
+Native code keeps descriptors, and torch keeps device memory, for reuse. Such a resource is a leak only if an object of
+the user's or of a library's holds it.
+"""
+
+import collections
+import gc
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.holders import SEQUENCES, by_exact_handle, chains_to, likely_places
+from pytest_torchguard.blame.leaks import Leak, joined
+from pytest_torchguard.heap import roots
+from pytest_torchguard.heap.handles import is_handle
+from pytest_torchguard.heap.roots import Root
+from pytest_torchguard.heap.tensors import GRAPH, address_of, all_storages
 from pytest_torchguard.tracking.context import TrackerContext
 
-
-def look_for_holders(leaks: list[Leak], context: TrackerContext) -> None:
-    """Set `unheld` on each group that needs a Python holder to count as a leak."""
-    groups = [leak.group for leak in leaks if leak.group.unheld is None and leak.needs_holder]
-    if on_device := [group for group in groups if group.kind == "cuda"]:
-        find_tensors(on_device, context.sources)
-    groups = [group for group in groups if group.unheld is None]
-    held = held_by_python(groups, context.sources) if groups else set()
-    for group in groups:
-        group.unheld = group not in held
+_WITH_ITS_GRAPH = "counted", "with what hangs on the tensor, such as its gradient and its autograd graph"
 
 
-def mark_unproven(leaks: list[Leak], context: TrackerContext) -> None:
-    """Give each leak that is unproven the reason why it does not fail."""
-    alive = [leak for leak in leaks if leak.ended_by is None]
-    look_for_holders(alive, context)
-    native = {leak for leak in alive if leak.group.unheld and leak.group.main_part.native}
-    # If a new native object already accounts for a proven descriptor, it is no evidence for the others.
-    accounted_for = any(leak.kind == "fd" and not leak.group.unheld for leak in alive)
-    has_likely_holder = bool(native and not accounted_for and new_in_user_globals(context))
-    for leak in alive:
-        if leak in native and has_likely_holder:
-            leak.warn_reason = "native code opened it, so its holder is likely but not certain"
-        elif leak.group.unheld:
-            leak.note_reason = leak.descriptions[0].unheld_reason
-        elif _is_reused_pool(leak.group, context):
-            leak.note_reason = "the library that made it keeps it for later calls"
+def prove(leaks: list[Leak], context: TrackerContext) -> list[Leak]:
+    """Give each unproven leak the reason why it does not fail. Drop what torch is known to keep."""
+    proven = []
+    for leak in find_their_holders(leaks, context):
+        if leak.held is not False:
+            proven.append(_unless_reused(leak, context))
+        elif not leak.descriptions[0].expected_if_unheld:
+            proven.append(replace(leak, note_reason=leak.descriptions[0].unheld_reason))
+    return proven
 
 
-def _is_reused_pool(group: Group, context: TrackerContext) -> bool:
-    return bool(group.composite and group.composite.type.reusable) and kept_for_reuse(group, context.sources)
+def find_their_holders(leaks: list[Leak], context: TrackerContext) -> list[Leak]:
+    """Set `held` on those that need a holder. All that one tensor keeps becomes one leak."""
+    undecided = (leak for leak in leaks if leak.held is None)
+    doubtful = {leak.group: leak for leak in undecided if all(each.unheld_reason for each in leak.descriptions)}
+    if not doubtful:
+        return leaks
+    holders, by_holder = _holders(list(doubtful), context), collections.defaultdict(list)
+    for group, holder in holders.items():
+        by_holder[holder].append(replace(doubtful[group], held=True))
+    return [
+        *(leak for leak in leaks if leak.group not in doubtful),
+        *(
+            same[0] if len(same) == 1 else replace(joined(same), details=(_WITH_ITS_GRAPH,))
+            for same in by_holder.values()
+        ),
+        *(replace(leak, held=False) for group, leak in doubtful.items() if group not in holders),
+    ]
+
+
+def _holders(groups: list[Group], context: TrackerContext) -> dict[Group, object]:
+    """The groups that are held, the nearest first. Those that one tensor keeps have the same value."""
+    missing = by_exact_handle(groups, context)
+    holders: dict[Group, object] = {}
+    with_unseen_graph = None
+    for place in _places(groups[0], missing, context):
+        walk = roots.walk_from(place, {*missing, GRAPH})
+        for handle, item in walk.matches(root.value for root in place):
+            tensor = id(walk.outermost_tensor(item))
+            if handle == GRAPH:
+                with_unseen_graph = tensor
+            for group in missing.pop(handle, ()):
+                holders.setdefault(group, tensor if is_handle(handle, "address") else group)
+            if len(holders) == len(groups):
+                return holders
+    if with_unseen_graph:
+        holders |= {
+            each: with_unseen_graph for each in groups if each not in holders and GRAPH in each.handles(context)
+        }
+    return holders
+
+
+def _places(group: Group, missing: dict[Hashable, list[Group]], context: TrackerContext) -> Iterator[list[Root]]:
+    """Not torch's own globals, which lead to its caches."""
+    yield from likely_places(group, context.sources)
+    # Most often no tensor has the memory at all, as with a workspace. That is far quicker to find out than the rest.
+    if all(is_handle(handle, "address") for handle in missing):
+        if not missing or not any(("address", address_of(each)) in missing for each in all_storages(gc.get_objects())):
+            return
+    yield roots.library_globals(context.sources)
+
+
+def _unless_reused(leak: Leak, context: TrackerContext) -> Leak:
+    """A pool is a note if a global of the library that made it holds it. A list does not count: it gains one a call."""
+    group = leak.group
+    if group.composite and group.composite.type.reusable and not leak.note_reason:
+        place = roots.globals_of_libraries_in(group.main_part.creation.stack, context.sources)
+        chain = chains_to([group], place, context).get(group)
+        if chain and not any(type(link) in SEQUENCES for link in chain):
+            return replace(leak, note_reason="the library that made it keeps it for later calls")
+    return leak

@@ -10,64 +10,85 @@ import sys
 import threading
 from collections.abc import Hashable, Iterable
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.heap import Expander, WalkFromModules
-from pytest_torchguard.blame.roots import frames_from, locals_of
+from pytest_torchguard.heap.handles import ANY_NATIVE_OBJECT, attributes
+from pytest_torchguard.heap.roots import frames_from, locals_of
+from pytest_torchguard.heap.walk import Expander, Walk
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
-from pytest_torchguard.system.thread_states import Waiting, waiting_for
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.handles import ANY_NATIVE_OBJECT, attributes
 from pytest_torchguard.tracking.tracked import OwnerScope
 
-_MOST_STEPS = 20_000
+
+class Threads:
+    """The other threads at one moment."""
+
+    def __init__(self, groups: list[Group], scope: OwnerScope, context: TrackerContext) -> None:
+        self._groups = groups
+        self._scope = scope
+        self._context = context
+
+    @functools.cached_property
+    def at_work(self) -> bool:
+        """Whether any may release one of the groups."""
+        return self._any_at_work(with_service=True)
+
+    @functools.cached_property
+    def other_than_service_at_work(self) -> bool:
+        """The same without the service threads of a pool, a loader or the like, unless they run a task."""
+        return self._any_at_work(with_service=False)
+
+    def _any_at_work(self, *, with_service: bool) -> bool:
+        threads = [thread for thread in unmocked.threads() if _may_work(thread)]
+        awake: set[threading.Thread] = set()
+        # Look twice: a thread may wake another and fall asleep between our looks at the two.
+        for _ in range(2) if threads else ():
+            frames = _innermost_frames(threads)
+            able = [thread for thread in threads if self._is_able(thread, frames[thread], with_service)]
+            awake.update(thread for thread in able if not _is_asleep(frames[thread]))
+            if any(self._is_concerned(thread, frames[thread]) for thread in awake):
+                return True
+            # A running thread may be in the middle of dropping the leak, which none of its variables then leads to.
+            if any(self._context.system.is_on_a_core(thread.native_id) for thread in awake):
+                return True
+        if not awake:
+            return False
+        wanted = {handle for group in self._groups for handle in group.handles(self._context)}
+        if any(group.main_part.native for group in self._groups):
+            wanted.add(ANY_NATIVE_OBJECT)
+        # Whoever holds the queue or the event on which a concerned thread sleeps may wake it.
+        sources, sleepers = self._context.sources, {each: frames[each] for each in threads if _is_asleep(frames[each])}
+        for thread, frame in sleepers.items():
+            if frame and (self._is_concerned(thread, frame) or _reach([frame], wanted, sources)):
+                wanted.update(id(value) for value in locals_of(frame).values() if _is_object(value))
+        return _reach([frames[thread] for thread in awake], wanted, sources)
+
+    def _is_able(self, thread: threading.Thread, frame: FrameType | None, with_service: bool) -> bool:
+        """What an earlier owner has left running is no help, unless it runs a task."""
+        creation = self._context.thread_creations.get(thread)
+        left_behind = creation and not creation.scope.open and creation.scope.owner.type in ("test", "fixture")
+        return not (left_behind or (creation and creation.composite and not with_service)) or _runs_a_task(frame)
+
+    def _is_concerned(self, thread: threading.Thread, frame: FrameType | None) -> bool:
+        creation = self._context.thread_creations.get(thread)
+        return frame is None or bool(creation and creation.scope.owner == self._scope.owner) or _runs_a_task(frame)
 
 
-class Worker(NamedTuple):
-    #: Whether it is the service thread of a pool, a loader or the like, and runs no task.
-    serves_a_composite: bool
-
-
-def threads_at_work(groups: list[Group], scope: OwnerScope, until: float, context: TrackerContext) -> list[Worker]:
-    """The threads that may release one of the groups before the time `until`."""
-    # Look twice: a thread may wake another and fall asleep between our looks at the two.
-    return _look(groups, scope, until, context) or _look(groups, scope, until, context)
-
-
-def _look(groups: list[Group], scope: OwnerScope, until: float, context: TrackerContext) -> list[Worker]:
+def _innermost_frames(threads: list[threading.Thread]) -> dict[threading.Thread, FrameType | None]:
     frames = sys._current_frames()
     del frames[unmocked.get_ident()]  # otherwise this frame refers to itself, and keeps its callers' locals alive
-    threads = {thread: frames.get(thread.ident or 0) for thread in unmocked.threads() if _may_work(thread)}
-    states = {thread: waiting_for(thread, frame, until) for thread, frame in threads.items()}
-    awake = [thread for thread, waiting in states.items() if _is_awake(waiting, context)]
-    if not awake:
-        return []
+    return {thread: frames.get(thread.ident or 0) for thread in threads}
 
-    wanted = {handle for group in groups for handle in group.handles()}
-    if any(group.main_part.native for group in groups):
-        wanted.add(ANY_NATIVE_OBJECT)
 
-    def concerned(thread: threading.Thread) -> bool:
-        creation, frame = context.thread_creations.get(thread), threads[thread]
-        if frame is None or _runs_a_task(frame) or (creation and creation.scope.owner == scope.owner):
-            return True
-        # A running thread may be in the middle of dropping the leak, which none of its variables then leads to.
-        return states[thread] is Waiting.PROCESSOR or _reaches(frame, wanted, context.sources)
-
-    # Whoever holds the queue or the event on which a concerned thread sleeps may wake it.
-    sleepers = [frame for thread, frame in threads.items() if frame and thread not in awake and concerned(thread)]
-    wanted.update(id(value) for frame in sleepers for value in locals_of(frame).values() if _is_object(value))
-
-    workers = []
-    for thread in filter(concerned, awake):
-        creation = context.thread_creations.get(thread)
-        left_behind = creation and not creation.scope.open and creation.scope.owner.type in ("test", "fixture")
-        runs_a_task = _runs_a_task(threads[thread])
-        if runs_a_task or not left_behind:
-            workers.append(Worker(bool(creation and creation.composite) and not runs_a_task))
-    return workers
+def _is_asleep(frame: FrameType | None) -> bool:
+    """Whether its code shows that only another thread can wake it."""
+    place = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
+    if frame and place == ("threading", "wait"):
+        local = locals_of(frame)
+        return local.get("timeout") is None and local.get("waiter") in getattr(local.get("self"), "_waiters", ())
+    return place == ("socket", "accept")
 
 
 def _is_object(value: object) -> bool:
@@ -80,20 +101,15 @@ def _may_work(thread: threading.Thread) -> bool:
     return type(thread).__module__ != "tqdm._monitor" and not thread.name.startswith("pytest_timeout")
 
 
-def _is_awake(waiting: Waiting, context: TrackerContext) -> bool:
-    """Whether it runs, or may wake without the help of another thread."""
-    return bool(context.system.children()) if waiting is Waiting.INPUT else waiting is not Waiting.ANOTHER_THREAD
-
-
 def _runs_a_task(frame: FrameType | None) -> bool:
     """An executor's thread works for whoever submitted the task, whoever started it."""
     places = ((each.f_globals.get("__name__"), each.f_code.co_name) for each in frames_from(frame))
     return ("concurrent.futures.thread", "run") in places
 
 
-def _reaches(frame: FrameType, wanted: set[Hashable], sources: SourceFiles) -> bool:
+def _reach(frames: list[FrameType | None], wanted: set[Hashable], sources: SourceFiles) -> bool:
     roots: list[object] = []
-    for each in frames_from(frame):
+    for each in (each for frame in frames for each in frames_from(frame)):
         roots += locals_of(each).values()
         if sources.code_origin(each.f_code.co_filename) is not CodeOrigin.PLATFORM:
             roots += _named_globals(each.f_code, each.f_globals)
@@ -109,11 +125,11 @@ def _named_globals(code: CodeType, namespace: dict[str, Any]) -> list[object]:
     return values + [value for each in inner for value in _named_globals(each, namespace)]
 
 
-class _WalkThroughCalls(WalkFromModules):
+class _WalkThroughCalls(Walk):
     """It also follows the globals that the user's functions use, since a thread may call those functions."""
 
     def __init__(self, wanted: set[Hashable], sources: SourceFiles) -> None:
-        super().__init__(wanted, _MOST_STEPS, functools.partial(_is_user_or_library, sources))
+        super().__init__(wanted, functools.partial(_is_user_or_library, sources))
         self._sources = sources
 
     def expander(self, cls: type) -> Expander:

@@ -1,4 +1,4 @@
-"""The guard inside one child. It runs a `Monitor`, and tells pytest's process where the child's work ends."""
+"""The guard inside one child. It checks what the child leaves, and tells pytest's process."""
 
 import atexit
 import contextlib
@@ -11,14 +11,14 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from pytest_torchguard.blame.monitor import Monitor
-from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.children.launching import Launcher
+from pytest_torchguard.children.leftovers import pack
 from pytest_torchguard.children.records import (
     CHECK,
+    Channel,
     ChildConfig,
     HandlersRan,
-    Journal,
     Started,
     Switch,
     SwitchedOff,
@@ -26,10 +26,10 @@ from pytest_torchguard.children.records import (
 )
 from pytest_torchguard.children.statuses import StderrPosition
 from pytest_torchguard.children.tasks import Tasks
+from pytest_torchguard.exit.recorder import EvidenceCollector, record_ignored_errors
+from pytest_torchguard.exit.records import ExitManifest
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import ChildProcess, Finding
-from pytest_torchguard.shutdown.evidence import EvidenceCollector
-from pytest_torchguard.shutdown.exit_hooks import record_ignored_errors
-from pytest_torchguard.shutdown.mailbox import ExitManifest
 from pytest_torchguard.system.exceptions import chain_of
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import MULTIPROCESSING
@@ -39,9 +39,6 @@ from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackingOptions
 from pytest_torchguard.tracking.tracked import OwnerScope
-
-#: The kinds that have anything to say about a process that is ending.
-_KINDS_AT_EXIT = ("distributed", "shm")
 
 
 def guard_new_interpreter(config: str, is_script: bool, loaded_before: set[str]) -> None:
@@ -64,20 +61,20 @@ def _make_way_for_local_modules(ours: set[str]) -> None:
 
 
 def guard_fork(config: ChildConfig, process: Any) -> None:
-    # The parent already follows the checkpoints that its forks save.
-    ChildGuard(config, also_off=("checkpoint",)).watch_process(process)
+    followed_by_parent = tuple(name for name, kind in KINDS.loaded.items() if kind.follows_forks)
+    ChildGuard(config, also_off=followed_by_parent).watch_process(process)
 
 
 class _SharedFaults(Faults):
     """pytest's process hears of each fault at once, since the child may not live to tell it later."""
 
-    def __init__(self, to_parent: Journal) -> None:
+    def __init__(self, to_parent: Channel) -> None:
         self._to_parent = to_parent
 
     def record(self, check: str, error: Exception) -> None:
         super().record(check, error)
         with contextlib.suppress(OSError):
-            self._to_parent.post(SwitchedOff(unmocked.getpid(), dict(self)))
+            self._to_parent.append(SwitchedOff(unmocked.getpid(), dict(self)))
 
 
 class ChildGuard:
@@ -94,30 +91,33 @@ class ChildGuard:
         self._handlers_ran = False
         self._faults = _SharedFaults(self._to_parent)
         tracking = TrackingOptions(options.root, {*options.kinds_off, *also_off}, hide_reported_errors=False)
-        self._monitor = Monitor(tracking, self._faults)
-        self._patches = self._monitor.context.patches
+        self._scopes = Scopes(tracking, self._faults)
+        self._patches = self._scopes.context.patches
         self._start_up = OwnerScope(config.owner, guarded=True)
-        self._monitor.enter(self._start_up)
-        self._tasks = Tasks(self._monitor, config, self._start_up, self._stamp)
+        self._scopes.enter(self._start_up)
+        self._tasks = Tasks(self._scopes, config, self._start_up, self._stamp)
 
-        # Registered first, so that it runs last. A fork may end by `os._exit`, without running any exit handler.
+        # Registered first, so that it runs last. A fork ends by `os._exit`, without running any exit handler
+        # (cpython Lib/multiprocessing/popen_fork.py).
         atexit.register(self._patches.notify, CHECK, self._after_handlers)
         self._patches.wrap(os, "_exit", self._wrap_exit)
-        self._evidence = EvidenceCollector(self._monitor)
+        self._evidence = EvidenceCollector(self._scopes)
         Launcher(
-            self._monitor.context,
+            self._scopes.context,
             options,
             wants_children=lambda owner: owner.type in ("test", "fixture"),
             guard_fork=guard_fork,
             own_config=config,
         )
-        self._to_parent.post(Started(self._pid, config.launch))
+        self._to_parent.append(Started(self._pid, config.launch))
 
     # A script
 
     def watch_script(self) -> None:
         self._tasks.watch_for_waits()
-        self._patches.wrap(threading, "_shutdown", self._wrap_shutdown)  # the first thing that Python does at exit
+        # Python calls this first at exit, and the hook for an error that ends a script (cpython Python/pylifecycle.c,
+        # Python/pythonrun.c).
+        self._patches.wrap(threading, "_shutdown", self._wrap_shutdown)
         self._patches.wrap(sys, "excepthook", self._wrap_excepthook)
 
     def _wrap_shutdown(self, shutdown: Call) -> Call:
@@ -143,8 +143,9 @@ class ChildGuard:
         def watch(process: Any, *args: object, **kwargs: object) -> None:
             self.watch_process(process)
 
+        # `_main` calls this on the unpickled Process, and it calls `run` (cpython Lib/multiprocessing/spawn.py).
         for package in MULTIPROCESSING:
-            self._monitor.context.imports.when_loaded(
+            self._scopes.context.imports.when_loaded(
                 CHECK,
                 f"{package}.process",
                 lambda module: self._patches.before(CHECK, module.BaseProcess, "_bootstrap", watch),
@@ -173,7 +174,7 @@ class ChildGuard:
 
     def _hide_our_frames(self, error: BaseException) -> None:
         """The traceback that is about to be printed must be as without the guard."""
-        code_origin = self._monitor.context.sources.code_origin
+        code_origin = self._scopes.context.sources.code_origin
         for link in chain_of(error):
             entries, entry = [], link.__traceback__
             while entry is not None:
@@ -191,7 +192,7 @@ class ChildGuard:
     def _work_ended(self, *, succeeded: bool, status_known: bool) -> None:
         self._succeeded = succeeded
         self._tasks.stop()
-        self._monitor.poll()
+        self._scopes.poll()
         options = self._config.options
         manifest, has_alarm = ExitManifest(0, options.exit_timeout), False
         if succeeded and options.exit_timeout:
@@ -199,19 +200,21 @@ class ChildGuard:
             with contextlib.suppress(OSError):  # out of descriptors: the status is still judged
                 has_alarm = self._record_exit()
         time = unmocked.monotonic()
-        self._to_parent.post(WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time, has_alarm))
+        self._to_parent.append(
+            WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time, has_alarm)
+        )
 
     def _record_exit(self) -> bool:
         """Returns whether an alarm was set, which dumps all stacks and ends an exit that hangs."""
         options = self._config.options
         mailbox = options.mailbox(self._pid)
         os.mkdir(mailbox.path)
-        mailbox.post("stderr position", StderrPosition.now(self._monitor.context.system))
-        record_ignored_errors(mailbox.open_to_append("errors"))
+        mailbox.post("stderr position", StderrPosition.now(self._scopes.context.system))
+        record_ignored_errors(mailbox.log("errors").open())
         if signal.getitimer(signal.ITIMER_REAL)[0] or not self._is_due_to_end():
             return False
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        faulthandler.register(signal.SIGALRM, mailbox.open_to_append("stacks"), chain=True)
+        faulthandler.register(signal.SIGALRM, mailbox.log("stacks").open(), chain=True)
         signal.setitimer(signal.ITIMER_REAL, options.exit_timeout)
         return True
 
@@ -236,14 +239,13 @@ class ChildGuard:
         if self._handlers_ran or not self._succeeded:
             return
         self._handlers_ran = True
-        self._monitor.poll()
-        # What is accepted costs no wait, no collection and no search, which would all change how the child exits.
-        options = CheckOptions(decide=lambda finding: replace(finding, accepted_by="rule"))
-        findings = []
-        for scope in self._start_up, *self._tasks.scopes.values():
-            scope.tracked = [item for item in scope.tracked if item.kind in _KINDS_AT_EXIT]
-            findings += [self._stamp(replace(each, accepted_by=None)) for each in self._monitor.check(scope, options)]
-        self._to_parent.post(HandlersRan(self._pid, findings))
+        self._scopes.poll()
+        context = self._scopes.context
+        tracked = [item for scope in (self._start_up, *self._tasks.by_owner.values()) for item in scope.tracked]
+        # A wait, a collection or a search would change how the child exits, so pytest's process does the check.
+        left = context.alive(item for item in tracked if KINDS[item.kind].in_children == "tasks and exit")
+        packed = [(context.ask(item, b"", pack, item), item.creation.stack) for item in left]
+        self._to_parent.append(HandlersRan(self._pid, [each for each in packed if each[0]]))
 
     def _process(self) -> ChildProcess:
         distributed = sys.modules.get("torch.distributed.distributed_c10d")

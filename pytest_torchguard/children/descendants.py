@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from pytest_torchguard.children import records
-from pytest_torchguard.children.records import CHECK, Journal, Launched, WorkEnded
+from pytest_torchguard.children.records import CHECK, Channel, Launched, WorkEnded
 from pytest_torchguard.model import Fault, Finding, Owner
+from pytest_torchguard.system.source_files import RawFrame
 
 
 @dataclass(eq=False)
@@ -19,7 +20,7 @@ class Child:
     answers: dict[Owner, list[Finding]] = field(default_factory=dict)
     work: WorkEnded | None = None
     #: What it leaves behind. None until it has run its exit handlers.
-    left: list[Finding] | None = None
+    left: list[tuple[bytes, tuple[RawFrame, ...]]] | None = None
     status: int | None = None
     stderr: str = ""
     piped: str = ""
@@ -40,7 +41,7 @@ class Launch:
 
 
 class Descendants:
-    def __init__(self, to_parent: Journal) -> None:
+    def __init__(self, to_parent: Channel) -> None:
         self._to_parent = to_parent
         self.launches: dict[str, Launch] = {}
         self.children: dict[int, Child] = {}
@@ -87,7 +88,7 @@ def _apply(record: object, child: Child) -> None:
         case records.WorkEnded():
             child.work, child.listening = record, False
         case records.HandlersRan():
-            child.left = record.findings
+            child.left = record.left
         case records.Ended():
             child.status, child.stderr, child.listening = record.status, record.stderr, False
         case records.Piped():

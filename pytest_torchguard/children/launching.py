@@ -57,7 +57,10 @@ class Launcher:
         #: Its attribute `config` is that of the `Process` that this thread is starting.
         self._starting = threading.local()
 
+        context.processes.process_starting.add(CHECK, self._process_starting)
+        # `Popen.__init__` passes it all arguments by position, with `env` the seventh (cpython Lib/subprocess.py).
         context.patches.wrap(subprocess.Popen, "_execute_child", self._wrap_popen)
+        # It gives its line to `sh -c`, and takes no environment (cpython Modules/posixmodule.c).
         context.patches.wrap(os, "system", self._wrap_system)
         for package in MULTIPROCESSING:
             context.imports.when_loaded(CHECK, f"{package}.process", self._patch_process)
@@ -67,8 +70,7 @@ class Launcher:
         """None if the child that is about to start is not to be guarded."""
         creation, sources, own = self._context.creation(), self._context.sources, self._own_config
         owner, composite = creation.scope.owner, creation.composite
-        # A loader's workers are judged as parts of the loader. What they keep between epochs is no leak.
-        if not self._wants_children(owner) or (composite and composite.type.kind == "dataloader"):
+        if not self._wants_children(owner) or (composite and not composite.type.guards_processes):
             return None
         launch = f"{unmocked.getpid()}-{unmocked.monotonic()}-{unmocked.get_ident()}"
         # torchrun has no line of the user's, so its ranks take the line that started it.
@@ -81,32 +83,25 @@ class Launcher:
     def _launched(self, launched: Launched, pid: object) -> None:
         if isinstance(pid, int):  # not under a mock
             self._statuses.follow(pid)
-            self._to_parent.post(launched._replace(pid=pid))
+            self._to_parent.append(launched._replace(pid=pid))
 
     # multiprocessing
 
+    def _process_starting(self, process: Any) -> Callable[[int], None] | None:
+        self._starting.config = None
+        if not (_is_standard(process) and (launched := self._prepare(process.name, commands.Command(True, True)))):
+            return None
+        self._starting.config = launched.config
+
+        def started(pid: int) -> None:
+            self._starting.config = None
+            self._launched(launched, pid)
+
+        return started
+
     def _patch_process(self, module: Any) -> None:
-        self._context.patches.wrap(module.BaseProcess, "start", self._wrap_start)
+        # A fork calls this at once, in a copy of the starting thread (cpython Lib/multiprocessing/popen_fork.py).
         self._context.patches.wrap(module.BaseProcess, "_bootstrap", self._wrap_bootstrap)
-
-    def _wrap_start(self, start: Call) -> Call:
-        notify = self._context.patches.notify
-
-        def prepare(process: Any) -> Launched | None:
-            return self._prepare(process.name, commands.Command(True, True)) if _is_standard(process) else None
-
-        def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
-            launched = notify(CHECK, prepare, process)
-            self._starting.config = launched and launched.config
-            try:
-                result = start(process, *args, **kwargs)
-            finally:
-                self._starting.config = None
-            if launched:
-                notify(CHECK, self._launched, launched, process.pid)
-            return result
-
-        return wrapper
 
     def _wrap_bootstrap(self, bootstrap: Call) -> Call:
         def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,8 +115,9 @@ class Launcher:
     def _patch_spawn(self, spawn: Any) -> None:
         def add_entry(data: dict[str, object], *args: object) -> None:
             if config := getattr(self._starting, "config", None):
-                data["torchguard"] = _Entry(config)  # multiprocessing ignores a key that it does not know
+                data["torchguard"] = _Entry(config)
 
+        # The child unpickles this dict first, and ignores unknown keys (cpython Lib/multiprocessing/spawn.py).
         self._context.patches.after(CHECK, spawn, "get_preparation_data", add_entry)
 
     # Commands
@@ -164,7 +160,7 @@ class Launcher:
             status = system(command)
             if launched and status != -1:
                 ended = ShellEnded(launched.config.launch, os.waitstatus_to_exitcode(status))
-                notify(CHECK, self._to_parent.post, ended)
+                notify(CHECK, self._to_parent.append, ended)
             return status
 
         return wrapper
@@ -176,7 +172,7 @@ class Launcher:
         command = commands.read_shell_line(line, environment.get("PATH", os.defpath), "")
         if not (command.may_be_python and (launched := self._prepare(_name_of([line]), command))):
             return None
-        self._to_parent.post(launched)
+        self._to_parent.append(launched)
         variables = {} if command.obstacle else commands.entry_variables(environment, launched.config.encode())
         return launched, "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items()) + line
 

@@ -1,7 +1,7 @@
 """pytest's side: it has the children guarded, tells them who is running, and gathers what they find.
 
-children.ask(scope, options)                          # before any wider fixture's teardown
-findings = children.check(scope, options, findings)   # after `Monitor.check`
+children.ask(scope, options)                # before any wider fixture's teardown
+findings = children.check(scope, options)   # after the check in this process
 """
 
 import contextlib
@@ -10,35 +10,35 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.check import check
 from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.children import verdicts
 from pytest_torchguard.children.child import guard_fork
 from pytest_torchguard.children.descendants import Child, Descendants, Launch
 from pytest_torchguard.children.launching import Launcher
+from pytest_torchguard.children.leftovers import Leftover
 from pytest_torchguard.children.records import CHECK, Check, ChildOptions, Switch
 from pytest_torchguard.children.statuses import stderr_at_exit
 from pytest_torchguard.children.tasks import request_signal
-from pytest_torchguard.kinds.exit import UNREAD_STATUS
-from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.model import Finding, Owner, under_rules
 from pytest_torchguard.system.backend import is_running
-from pytest_torchguard.system.polling import wait_until
-from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.tracked import OwnerScope, PartType
+from pytest_torchguard.system.unmocked import unmocked, wait_until
+from pytest_torchguard.tracking.tracked import Creation, OwnerScope, PartType
 
 #: How long a child may take to notice a request, and then to do the check.
 _SECONDS_TO_NOTICE, _SECONDS_TO_CHECK = 3, 60
 
 
 class Children:
-    def __init__(self, monitor: Monitor, exit_timeout: float, wants_children: Callable[[Owner], bool]) -> None:
-        self._monitor = monitor
-        self._context = context = monitor.context
+    def __init__(self, scopes: Scopes, exit_timeout: float, wants_children: Callable[[Owner], bool]) -> None:
+        self._scopes = scopes
+        self._context = context = scopes.context
         self._wants_children = wants_children
         folder = tempfile.mkdtemp(prefix="torchguard-children-")
         context.cleanups.callback(shutil.rmtree, folder, ignore_errors=True)
-        off = (*context.options.kinds_off, "memory", "disk")  # only pytest's own process measures those
-        self._options = ChildOptions(folder, context.options.root, off, 0 if "exit" in off else exit_timeout)
+        off = (*context.options.kinds_off, *(kind.name for kind in scopes.kinds if kind.in_children == "never"))
+        self._options = ChildOptions(folder, context.options.root, off, exit_timeout)
         self._requests = self._options.requests()
         self._descendants = Descendants(self._options.to_parent())
         self._told = Switch(None)
@@ -48,10 +48,10 @@ class Children:
         context.on_switch.append(lambda scope: context.patches.notify(CHECK, self._switched, scope))
 
     def _switched(self, scope: OwnerScope) -> None:
-        request = Switch(scope.owner if self._wants_children(scope.owner) else None, self._monitor.has_fixture(scope))
+        request = Switch(scope.owner if self._wants_children(scope.owner) else None, scope in self._scopes.fixtures)
         if request != self._told and not scope.is_import:
             self._told = request
-            self._requests.post(request)
+            self._requests.append(request)
             self._descendants.catch_up()  # after the request, so that a child that begins to listen now can't miss it
             self._signal([child for child in self._descendants.children.values() if child.listening])
 
@@ -69,10 +69,10 @@ class Children:
         """Ask the children of wider fixtures what the scope's owner has left in them."""
         if scope not in self._answers and self._wants_children(scope.owner):
             with options.pause_timeout():
-                self._answers[scope] = self._context.patches.notify(CHECK, self._ask, scope.owner, options.grace) or []
+                self._answers[scope] = self._context.patches.notify(CHECK, self._ask, scope.owner, options) or []
 
-    def _ask(self, owner: Owner, grace: float) -> list[Finding]:
-        descendants = self._descendants
+    def _ask(self, owner: Owner, options: CheckOptions) -> list[Finding]:
+        descendants, grace = self._descendants, options.grace
         descendants.catch_up()
         self._hand_to_fixtures(owner)
         asked = {
@@ -90,10 +90,10 @@ class Children:
             waiting = [child for child in asked if owner not in child.answers and child.listening]
             return [child for child in waiting if is_running(self._context.system, child.pid)]
 
-        self._request_check(owner, list(asked), grace, at_once=False)
+        self._request_check(owner, list(asked), options, at_once=False)
         wait_until(lambda: all(child.silent for child in unanswered()), grace)
         if busy := [child for child in unanswered() if not child.checking]:
-            self._request_check(owner, busy, grace, at_once=True)
+            self._request_check(owner, busy, options, at_once=True)
             wait_until(lambda: all(child.silent or child.checking for child in unanswered()), _SECONDS_TO_NOTICE)
         wait_until(lambda: not any(child.checking for child in unanswered()), grace + _SECONDS_TO_CHECK)
 
@@ -101,16 +101,19 @@ class Children:
         for child in unanswered():
             child.silent = True
             reason, fix = "it stayed in native code, and did not answer", "Have it wait for tasks on a Queue or a Pipe."
-            findings.append(replace(verdicts.unchecked(asked[child], child.pid, reason, fix), owner=owner))
+            note = replace(verdicts.unchecked(asked[child], child.pid, reason, fix), owner=owner)
+            findings.append(under_rules(note, options.rules))
         return findings
 
-    def _request_check(self, owner: Owner, children: list[Child], grace: float, *, at_once: bool) -> None:
+    def _request_check(self, owner: Owner, children: list[Child], options: CheckOptions, *, at_once: bool) -> None:
         if self._descendants.launches:
-            self._requests.post(Check(owner, tuple(child.pid for child in children), grace, at_once))
+            self._requests.append(
+                Check(owner, tuple(child.pid for child in children), options.rules, options.grace, at_once)
+            )
             self._signal(children)
 
     def _hand_to_fixtures(self, owner: Owner) -> None:
-        """A pool may start its workers in a test. The monitor has given them to the fixture that holds the pool."""
+        """A pool may start its workers in a test. The check has given them to the fixture that holds the pool."""
         descendants = self._descendants
         # A process that was started inside another fixture's child is not handed over: it is a leak in that child.
         launches = [launch for launch in descendants.launches.values() if descendants.top_of(launch).owner == owner]
@@ -119,28 +122,22 @@ class Children:
             launch.owner = self._holder_of(descendants.top_of(launch).record.pid) or owner
 
     def _holder_of(self, pid: int | None) -> Owner | None:
-        for item in reversed(self._monitor.known()):
+        for item in reversed(self._scopes.known()):
             if item.part_type is PartType.PROCESS and ("number", pid) in item.handles():
                 return item.creation.scope.owner
         return None
 
     # The verdict
 
-    def check(self, scope: OwnerScope, options: CheckOptions, own: list[Finding]) -> list[Finding]:
-        """`own` is what the monitor has found in this process. Returns that, and what was found in the children."""
+    def check(self, scope: OwnerScope, options: CheckOptions) -> list[Finding]:
         self.ask(scope, options)
         found = self._answers.pop(scope, [])
         if self._wants_children(scope.owner):
             with options.pause_timeout():
-                found += self._context.patches.notify(CHECK, self._judge_launches, scope.owner, options.grace) or []
-        # A finding about a child's exit says more than the note about its status.
-        explained = {process.pid for finding in found if finding.kind == "exit" for process in finding.processes}
-        notes = [each for each in own if each.subject == UNREAD_STATUS]
-        needless = [note for note in notes if all(process.pid in explained for process in note.processes)]
-        own = [each for each in own if each not in needless]
-        return own + [options.decide(finding) for finding in verdicts.merged(found)]
+                found += self._context.patches.notify(CHECK, self._judge_launches, scope.owner, options) or []
+        return verdicts.merged(found)
 
-    def _judge_launches(self, owner: Owner, grace: float) -> list[Finding]:
+    def _judge_launches(self, owner: Owner, options: CheckOptions) -> list[Finding]:
         descendants = self._descendants
         descendants.catch_up()
         for child in descendants.children.values():
@@ -151,16 +148,25 @@ class Children:
             for launch in descendants.launches.values()
             if launch.owner == owner and not any(child.listening for child in descendants.pythons_of(launch))
         ]
-        findings = [finding for launch in launches for finding in self._judge(launch)]
-        left = [each for launch in launches for child in descendants.pythons_of(launch) for each in child.left or ()]
-        # A script's resource tracker unlinks its segments a moment after its end.
-        wait_until(lambda: not any(each.kind == "shm" for each in verdicts.outliving(left)), grace)
-        findings += [replace(finding, owner=owner) for finding in verdicts.outliving(left)]
+        findings = [under_rules(finding, options.rules) for launch in launches for finding in self._judge(launch)]
+        findings += self._left_by(
+            [child for launch in launches for child in descendants.pythons_of(launch)], owner, options
+        )
         for launch in launches:
             for child in descendants.pythons_of(launch):
                 shutil.rmtree(self._options.mailbox(child.pid).path, ignore_errors=True)
             descendants.forget(launch)
         return findings
+
+    def _left_by(self, children: list[Child], owner: Owner, options: CheckOptions) -> list[Finding]:
+        scope = OwnerScope(owner)
+        for child in children:
+            for packed, stack in child.left or ():
+                if child.work:
+                    scope.tracked[Leftover(packed, Creation(scope, stack), child.work.process)] = None
+        found = check(self._scopes, scope, CheckOptions(options.rules, options.grace)) if scope.tracked else []
+        self._scopes.close(scope)
+        return [each.finding for each in found]
 
     def _judge(self, launch: Launch) -> Iterator[Finding]:
         record, descendants = launch.record, self._descendants
@@ -172,8 +178,8 @@ class Children:
             fix = "It needs Python 3.10 or later. In a shell, add to PYTHONPATH and don't replace it."
             yield verdicts.unchecked(launch, record.pid, "the plugin did not start in it", fix)
         for child in pythons:
-            for check, fault in child.faults.items():
-                reason = f"a fault switched off {check}: {fault.message}"
+            for name, fault in child.faults.items():
+                reason = f"a fault switched off {name}: {fault.message}"
                 yield verdicts.unchecked(launch, child.pid, reason, "Please report this as a bug in the plugin.")
             if child.work and child.work.succeeded and self._options.exit_timeout:
                 yield from self._judge_exit(child, launch, is_last=child is pythons[-1])

@@ -1,55 +1,26 @@
-"""What pytest's process and its descendants tell each other, through two files that they append to."""
+"""What pytest's process and its descendants tell each other, through two logs that they append to."""
 
 from __future__ import annotations
 
 import contextlib
-import io
 import json
-import os
-import pickle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pytest_torchguard.model import ChildProcess, Fault, Finding, Frame, Owner
-from pytest_torchguard.shutdown.mailbox import ExitManifest, Mailbox
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.exit.records import ExitManifest
+from pytest_torchguard.model import ChildProcess, Fault, Finding, Frame, Owner, Rules
+from pytest_torchguard.system.log import Log, Mailbox
+from pytest_torchguard.system.source_files import RawFrame
 
 #: The name under which a fault switches this layer off.
 CHECK = "guarding children"
 
 
-class Journal:
-    """Any process can post to it, and each reads it at its own pace. No descriptor stays open."""
+class Channel(Log):
+    """No descriptor stays open, because a child's code could see it."""
 
-    def __init__(self, folder: str, name: str, read_from: int = 0) -> None:
-        self._mailbox = Mailbox(folder)
-        self._name = name
-        self._read_to = read_from
-
-    def post(self, record: object) -> None:
+    def append(self, record: object) -> None:
         with contextlib.suppress(FileNotFoundError):  # a child has outlived the run
-            self._mailbox.post(self._name, record)
-
-    def size(self) -> int:
-        try:
-            return unmocked.stat(self._mailbox.file(self._name)).st_size
-        except FileNotFoundError:
-            return 0
-
-    def unread(self) -> list[Any]:
-        start, end = self._read_to, self.size()
-        if end <= start:
-            return []
-        fd = unmocked.open(self._mailbox.file(self._name), os.O_RDONLY)
-        try:
-            stream = io.BytesIO(unmocked.pread(fd, end - start, start))
-        finally:
-            unmocked.close(fd)
-        records = []
-        with contextlib.suppress(EOFError, pickle.UnpicklingError):  # the last may be only half written so far
-            while True:
-                records.append(pickle.load(stream))
-                self._read_to = start + stream.tell()
-        return records
+            super().append(record)
 
 
 class ChildOptions(NamedTuple):
@@ -61,13 +32,13 @@ class ChildOptions(NamedTuple):
     #: 0 if exits are not to be judged.
     exit_timeout: float
 
-    def to_parent(self) -> Journal:
+    def to_parent(self) -> Channel:
         """From the children to pytest's process."""
-        return Journal(self.folder, "to_parent")
+        return Channel(f"{self.folder}/to_parent")
 
-    def requests(self, read_from: int = 0) -> Journal:
+    def requests(self, read_from: int = 0) -> Channel:
         """From pytest's process to the children."""
-        return Journal(self.folder, "requests", read_from)
+        return Channel(f"{self.folder}/requests", read_from)
 
     def mailbox(self, pid: int) -> Mailbox:
         """For what one child writes while it exits."""
@@ -110,6 +81,7 @@ class Check(NamedTuple):
 
     owner: Owner
     pids: tuple[int, ...]
+    rules: Rules
     grace: float
     #: If False, a child that is in the middle of a task answers when it has finished that.
     at_once: bool
@@ -202,7 +174,8 @@ class HandlersRan(NamedTuple):
     """It has joined its threads and run Python's exit handlers, and this is what it leaves behind."""
 
     pid: int
-    findings: list[Finding]
+    #: Each is a pickled `Tracked`, with its creating stack.
+    left: list[tuple[bytes, tuple[RawFrame, ...]]]
 
 
 class SwitchedOff(NamedTuple):

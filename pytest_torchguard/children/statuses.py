@@ -53,49 +53,37 @@ class StatusRecorder:
         #: The pids of the children that were given a config, and whether each is still running.
         self._followed: dict[int, bool] = {}
 
-        patches = context.patches
-        patches.after(CHECK, os, "waitpid", self._waited)  # asyncio's way, and that of many a user
-        patches.after(CHECK, os, "kill", self._signalled)
-        patches.after(CHECK, subprocess.Popen, "_handle_exitstatus", self._polled)
-        patches.after(CHECK, subprocess.Popen, "communicate", self._communicated)
+        for event in context.processes.process_ended, context.processes.waited_for:
+            event.add(CHECK, self._ended)
+        context.processes.signalling.add(CHECK, self._signalled)
+        # `run` and `check_output` end in `communicate`, which takes a timeout too (cpython Lib/subprocess.py).
+        context.patches.after(CHECK, subprocess.Popen, "communicate", self._communicated)
         for name in "wait", "communicate":
-            patches.wrap(subprocess.Popen, name, self._wrap_wait)
+            context.patches.wrap(subprocess.Popen, name, self._wrap_wait)
         for package in MULTIPROCESSING:
             context.imports.when_loaded(CHECK, f"{package}.process", self._patch_join)
-            context.imports.when_loaded(CHECK, f"{package}.popen_forkserver", self._patch_fork_server)
 
     def follow(self, pid: int) -> None:
         self._followed[pid] = True
 
     def _patch_join(self, module: Any) -> None:
+        # It returns in silence when its time is up (cpython Lib/multiprocessing/process.py).
         self._context.patches.after(CHECK, module.BaseProcess, "join", self._joined)
-
-    def _patch_fork_server(self, module: Any) -> None:
-        self._context.patches.after(CHECK, module.Popen, "poll", self._polled)
-
-    def _waited(self, result: tuple[int, int], *args: object) -> None:
-        pid, status = result
-        if pid and not (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
-            self._ended(pid, os.waitstatus_to_exitcode(status))
-
-    def _polled(self, result: object, popen: Any, *args: object, **kwargs: object) -> None:
-        if popen.returncode is not None:
-            self._ended(popen.pid, popen.returncode)
 
     def _ended(self, pid: int, status: int) -> None:
         if self._followed.get(pid):
             self._followed[pid] = False
-            self._to_parent.post(Ended(pid, status, stderr_at_exit(pid, self._options, self._context.system)))
+            self._to_parent.append(Ended(pid, status, stderr_at_exit(pid, self._options, self._context.system)))
 
-    def _signalled(self, result: None, pid: int, number: int) -> None:
-        if number and self._followed.get(pid):
-            self._to_parent.post(Signalled(pid))
+    def _signalled(self, pid: int, number: int) -> None:
+        if self._followed.get(pid):
+            self._to_parent.append(Signalled(pid))
 
     def _communicated(self, output: tuple[Any, Any], popen: Any, *args: object, **kwargs: object) -> None:
         text = output[0] if output[1] is None else output[1]  # stderr may have been joined to stdout
         if text and popen.pid in self._followed:
             tail = text[-_MOST_BYTES:]
-            self._to_parent.post(Piped(popen.pid, tail if isinstance(tail, str) else tail.decode(errors="replace")))
+            self._to_parent.append(Piped(popen.pid, tail if isinstance(tail, str) else tail.decode(errors="replace")))
 
     def _joined(self, result: None, process: Any, *args: object, **kwargs: object) -> None:
         self._timed_out(process.pid)
@@ -112,7 +100,7 @@ class StatusRecorder:
 
     def _timed_out(self, pid: int) -> None:
         if self._followed.get(pid):
-            self._to_parent.post(WaitTimedOut(pid, unmocked.monotonic()))
+            self._to_parent.append(WaitTimedOut(pid, unmocked.monotonic()))
 
 
 def stderr_at_exit(pid: int, options: ChildOptions, system: Backend) -> str:

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.check import check
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
-from pytest_torchguard.blame.roots import frames_from, locals_of
+from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.children.records import CHECK, Check, Checked, Checking, ChildConfig, Listening, Switch
+from pytest_torchguard.heap.roots import frames_from, locals_of
 from pytest_torchguard.model import Finding, Owner
 from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
@@ -54,18 +55,18 @@ class _LoopVariables(RunnerReferences):
 
 class Tasks:
     def __init__(
-        self, monitor: Monitor, config: ChildConfig, start_up: OwnerScope, stamp: Callable[[Finding], Finding]
+        self, scopes: Scopes, config: ChildConfig, start_up: OwnerScope, stamp: Callable[[Finding], Finding]
     ) -> None:
         """`start_up` is the scope that is running. `stamp` adds this process to a finding."""
-        self._monitor = monitor
-        self._patches = monitor.context.patches
+        self._scopes = scopes
+        self._patches = scopes.context.patches
         self._stamp = stamp
         self._pid = unmocked.getpid()
         self._main_thread = unmocked.get_ident()
         self._to_parent = config.options.to_parent()
         self._requests = config.options.requests(config.requests_from)
         #: What it makes for each owner once it has started.
-        self.scopes: dict[Owner, OwnerScope] = {}
+        self.by_owner: dict[Owner, OwnerScope] = {}
         self._starter = config.owner
         self._running: OwnerScope | None = start_up
         self._pool = ""
@@ -77,8 +78,9 @@ class Tasks:
     def watch_for_waits(self, target_module: str = "") -> None:
         """`target_module` is that of the function that multiprocessing runs in this process."""
         self._pool = target_module if target_module in _POOLS else ""
-        wrap, when_loaded = self._patches.wrap, self._monitor.context.imports.when_loaded
+        wrap, when_loaded = self._patches.wrap, self._scopes.context.imports.when_loaded
 
+        # A pool's worker waits in one of these (cpython Lib/multiprocessing/pool.py, concurrent/futures/process.py).
         def patch_queues(queues: Any) -> None:
             wrap(queues.Queue, "get", self._wrap_wait)
             wrap(queues.SimpleQueue, "get", self._wrap_wait)
@@ -91,8 +93,9 @@ class Tasks:
         for package in MULTIPROCESSING:
             when_loaded(CHECK, f"{package}.queues", patch_queues)
             when_loaded(CHECK, f"{package}.connection", patch_connection)
+        # A server waits here, as in `get_request` (cpython Lib/socketserver.py).
         wrap(socket.socket, "accept", self._wrap_wait)
-        # Every way of reading stdin comes down to this method.
+        # Every way of reading stdin comes down to this method (cpython Modules/_io/bufferedio.c).
         if raw := getattr(getattr(sys.stdin, "buffer", None), "raw", None):
             self._patches.set(raw, "readinto", self._wrap_wait(raw.readinto))
 
@@ -126,7 +129,7 @@ class Tasks:
             signal.signal(request_signal(), self._on_signal)
             self._listening = True
             self._switch_to(self._starter)
-            self._to_parent.post(Listening(self._pid))  # before the requests are read, so that none falls in between
+            self._to_parent.append(Listening(self._pid))  # before the requests are read, so that none falls in between
             self._follow_requests(sys._getframe().f_back)
         elif self._pending:
             self._follow_requests(sys._getframe().f_back)
@@ -154,23 +157,24 @@ class Tasks:
 
     def _switch_to(self, owner: Owner | None) -> None:
         if self._running:
-            self._monitor.leave(self._running)
-        self._running = owner and self.scopes.setdefault(owner, OwnerScope(owner, guarded=True))
+            self._scopes.leave(self._running)
+        self._running = owner and self.by_owner.setdefault(owner, OwnerScope(owner, guarded=True))
         if self._running:
-            self._monitor.enter(self._running)
+            self._scopes.enter(self._running)
 
     def _check(self, request: Check, frame: FrameType | None) -> None:
-        self._monitor.poll()
-        scope, findings = self.scopes.get(request.owner), []
-        if scope and self._monitor.context.alive(scope.tracked):
+        self._scopes.poll()
+        scope, findings = self.by_owner.get(request.owner), []
+        if scope and self._scopes.context.alive(scope.tracked):
             if not (self._waits or request.at_once):
                 return  # it may be cleaning up after the task whose result it has sent
-            self._to_parent.post(Checking(self._pid))
-            findings = self._monitor.check(scope, CheckOptions(request.grace, runner=_LoopVariables(frame)))
+            self._to_parent.append(Checking(self._pid))
+            options = CheckOptions(request.rules, request.grace, _LoopVariables(frame))
+            findings = [each.finding for each in check(self._scopes, scope, options)]
         self._pending = []
         self._close(request.owner)
-        self._to_parent.post(Checked(self._pid, request.owner, list(map(self._stamp, findings))))
+        self._to_parent.append(Checked(self._pid, request.owner, list(map(self._stamp, findings))))
 
     def _close(self, owner: Owner) -> None:
-        if scope := self.scopes.pop(owner, None):
-            self._monitor.close(scope)
+        if scope := self.by_owner.pop(owner, None):
+            self._scopes.close(scope)

@@ -1,24 +1,26 @@
 """Checkpoints that are unfinished, cut short, or written by two savers at once.
 
-Each save writes its beginning and end to a journal that forked children inherit. No checkpoint is read.
+Each save writes its beginning and end to a log that forked children inherit. No checkpoint is read.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import json
 import os
 import stat
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from pytest_torchguard.kinds.fd.openings import Writes
 from pytest_torchguard.system.backend import is_running
-from pytest_torchguard.system.patching import Call, unpatched
-from pytest_torchguard.system.unmocked import OwnDescriptor, unmocked
+from pytest_torchguard.system.log import Log
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.source_files import RawFrame
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
@@ -26,44 +28,7 @@ from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tra
 
 __tracebackhide__ = True
 
-_APPENDING = os.O_RDWR | os.O_APPEND
 _WriterRef = weakref.ref[Any] | None
-
-
-class Journal:
-    """A file without a name, which this process and its forks all write, and this process reads."""
-
-    def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            fd = unpatched(os.memfd_create)("torchguard")
-            self._file = OwnDescriptor(f"/proc/self/fd/{fd}", _APPENDING)
-            unmocked.close(fd)
-        else:
-            fd, path = tempfile.mkstemp(prefix="torchguard-")
-            unmocked.close(fd)
-            if sys.platform == "win32":  # an open file can't be unlinked there, but can go when it is closed
-                self._file = OwnDescriptor(path, _APPENDING | os.O_BINARY | os.O_TEMPORARY)
-            else:
-                self._file = OwnDescriptor(path, _APPENDING)
-                os.unlink(path)
-        self._read_to = 0
-
-    def write(self, entry: list[Any]) -> None:
-        if self._file.size() is not None:
-            unmocked.write(self._file.fd, json.dumps(entry).encode() + b"\n")
-
-    def unread(self) -> Iterator[list[Any]]:
-        size = self._file.size()
-        if size is None:
-            raise OSError("a test closed the journal")
-        if size > self._read_to:
-            data = unmocked.pread(self._file.fd, size - self._read_to, self._read_to)
-            for line in data[: data.rfind(b"\n") + 1].splitlines(keepends=True):
-                self._read_to += len(line)
-                yield json.loads(line)
-
-    def close(self) -> None:
-        self._file.close()
 
 
 def _stamp(path: str) -> list[int] | None:
@@ -119,18 +84,21 @@ class Save(Tracked):
 class Checkpoints(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
-        self._journal = Journal()
-        context.cleanups.callback(self._journal.close)
+        self._log = Log.unnamed()
+        context.cleanups.callback(self._log.close)
         self._numbers = itertools.count()
         self._open: dict[tuple[int, int], Save] = {}
         self._local: dict[int, tuple[Creation, _WriterRef]] = {}
         self._endings: dict[int, Callable[[bool], None]] = {}
-        self._found: list[Tracked] = []
+        self._writes = context.shared(Writes)
         self._overlapped: set[tuple[str, int]] = set()
         self._pid = unmocked.getpid()
+        # Not `notify`, which does nothing in a fork.
+        self._observe = functools.partial(context.patches.observe, "checkpoint")
 
         torch = sys.modules["torch"]
-        # Every zip save goes through this class, however `torch.save` was imported.
+        # However `torch.save` was imported, it goes through this class or else `_legacy_save`, and calls
+        # `write_end_of_file` as it leaves its `with` block (pytorch torch/serialization.py).
         writer = torch._C.PyTorchFileWriter
         context.patches.wrap(writer, "__init__", self._wrap_init)
         context.patches.wrap(writer, "write_end_of_file", self._wrap_finish)
@@ -139,12 +107,10 @@ class Checkpoints(Tracker):
     def _wrap_init(self, init: Call) -> Call:
         def wrapper(writer: Any, destination: Any, *args: Any, **kwargs: Any) -> None:
             init(writer, destination, *args, **kwargs)
-            with self.context.faults.contained("checkpoint"):
-                key = id(writer)
-                # Dropping a writer finishes its file.
-                ref = weakref.ref(writer, lambda ref: self._end_writer(key, broken=False))
-                if end := self._begin(destination, ref):
-                    self._endings[key] = end
+            key = id(writer)
+            ref = weakref.ref(writer, lambda ref: self._end_writer(key, broken=False))  # dropping it finishes its file
+            if end := self._observe(self._begin, destination, ref):
+                self._endings[key] = end
 
         return wrapper
 
@@ -167,9 +133,7 @@ class Checkpoints(Tracker):
 
     def _wrap_legacy(self, save: Call) -> Call:
         def wrapper(obj: object, file: Any, *args: Any, **kwargs: Any) -> None:
-            end = None
-            with self.context.faults.contained("checkpoint"):
-                end = self._begin(file, None)
+            end = self._observe(self._begin, file, None)
             try:
                 save(obj, file, *args, **kwargs)
             finally:
@@ -186,44 +150,43 @@ class Checkpoints(Tracker):
         return os.path.realpath(os.fsdecode(name)).replace(os.sep, "/")
 
     def _begin(self, destination: Any, writer: _WriterRef) -> Callable[[bool], None] | None:
-        """Journal the start of a save, in this process or a fork of it, and return what ends it."""
+        """Log the start of a save, in this process or a fork of it, and return what ends it."""
         name = destination if isinstance(destination, str) else getattr(destination, "name", None)
-        self.context.writes.begin(name, is_checkpoint=True)
+        self._writes.begin(name, is_checkpoint=True)
         path = self._path_of(name)
         if not (stamp := _stamp(path)):
             return None
         pid, number, creation = unmocked.getpid(), next(self._numbers), self.context.creation()
         if pid == self._pid:
             self._local[number] = creation, writer
-        self._journal.write(["begin", pid, number, path, stamp[0], creation.stack[:20]])
+        self._log.append(["begin", pid, number, path, stamp[0], creation.stack[:20]])
 
         def end(broken: bool, keep: object = writer) -> None:  # a weakref calls back only while it lives
             if unmocked.getpid() == pid:
-                with self.context.faults.contained("checkpoint"):
-                    self._journal.write(["end", pid, number, _stamp(path) if broken else None])
+                self._observe(self._log.append, ["end", pid, number, _stamp(path) if broken else None])
 
         return end
 
     def catch_up(self) -> None:
-        """Bring each save up to date with the journal."""
-        # Find the dead savers before reading the journal, so that all that they wrote is read below.
+        """Bring each save up to date with the log."""
+        # Find the dead savers before reading the log, so that all that they wrote is read below.
         dead = [key for key, save in self._open.items() if not is_running(self.context.system, save.pid)]
-        for action, pid, number, *rest in self._journal.unread():
+        for action, pid, number, *rest in self._log.unread():
             if action == "begin":
                 self._began(pid, number, *rest)
             elif save := self._open.pop((pid, number), None):
                 save.ended, save.broken_stamp = True, rest[0]
-                self._found += self._overlaps(save)
+                self.context.added.extend(self._overlaps(save))
         for key in dead:
             if save := self._open.pop(key, None):
                 # If another save followed, that one has mended the file.
                 save.ended, save.broken_stamp = True, None if save.rivals else _stamp(save.path)
         for save in self._open.values():
             if save.rivals and is_running(self.context.system, save.pid):
-                self._found += self._overlaps(save)
+                self.context.added.extend(self._overlaps(save))
 
-    def _began(self, pid: int, number: int, path: str, inode: int, stack: list[Any]) -> None:
-        creation, writer = Creation(self.context.current, tuple(map(tuple, stack))), None
+    def _began(self, pid: int, number: int, path: str, inode: int, stack: tuple[RawFrame, ...]) -> None:
+        creation, writer = Creation(self.context.current, stack), None
         if pid == self._pid:
             creation, writer = self._local.pop(number)
         save = Save(self, pid, path, inode, creation, writer)
@@ -231,7 +194,7 @@ class Checkpoints(Tracker):
             if (earlier.path, earlier.inode) == (path, inode):
                 earlier.rivals.append(save)
         self._open[pid, number] = save
-        self._found.append(save)
+        self.context.add(save)
 
     def _overlaps(self, save: Save) -> Iterator[Tracked]:
         """`save` is known to have been under way when its rivals began."""
@@ -249,8 +212,7 @@ class Checkpoints(Tracker):
     def poll(self) -> Iterable[Tracked]:
         self.catch_up()
         self._overlapped.clear()
-        found, self._found = self._found, []
-        return found
+        return ()
 
 
 def _is_torch_save(frame: Any) -> bool:
@@ -267,7 +229,8 @@ def _explain_broken_file(failure: Failure) -> Iterator[str]:
 KIND = Kind(
     "checkpoint",
     Checkpoints,
-    module="torch",
+    in_children="tasks",
+    follows_forks=True,
     advice={
         "unfinished_save": "Wait for the save to end: join its thread or process, or call writer.write_end_of_file().",
         "broken_save": "Save under a temporary name, then os.replace() it into place.",

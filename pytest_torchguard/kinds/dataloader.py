@@ -8,17 +8,18 @@ import re
 import signal
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_torchguard.heap.handles import objects_that_store
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.release import NotReleased, objects_that_store, within_time_limit
+from pytest_torchguard.tracking.release import NotReleased, within_time_limit
 from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Event, PartType, Tracked
 
 __tracebackhide__ = True
@@ -55,6 +56,8 @@ LOADER = CompositeType(
     running=lambda loader: not loader.get("_shutdown"),
     release=_stop_workers,
     keeps_pipes=True,
+    ends_with_parent=True,
+    guards_processes=False,  # what they keep between epochs is no leak
     buffers=("_task_info", "_data_queue", "_dataset"),
     # If the collector finalizes these before their iterator, it stalls 5 s for each worker.
     keep_during_gc=("_index_queues", "_worker_result_queue", "_workers_done_event", "_workers"),
@@ -120,19 +123,19 @@ class DataLoaders(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
         self._workers: dict[int, _Worker] = {}
-        self._collected: list[Tracked] = []
-        context.patches.after("dataloader", sys.modules["multiprocessing.process"].BaseProcess, "start", self._started)
-        # Not after the call, because torch's SIGCHLD handler may raise at once.
-        context.patches.before("dataloader", os, "kill", self._signalling)
+        context.processes.process_starting.add("dataloader", self._starting)
+        context.processes.signalling.add("dataloader", self._signalling)
 
-    def _started(self, result: None, process: Any) -> None:
-        creation = self.context.creation()
-        if creation.composite and creation.composite.type is LOADER and type(process.pid) is int:
-            loader = creation.composite
-            watch = weakref.ref(
-                loader.ref(), lambda ref: self.context.patches.notify("dataloader", self._dying, loader)
-            )
-            self._workers[process.pid] = _Worker(loader, creation, watch)
+    def _starting(self, process: object) -> Callable[[int], None] | None:
+        creation, notify = self.context.creation(), self.context.patches.notify
+        if not (loader := creation.composite) or loader.type is not LOADER:
+            return None
+
+        def started(pid: int) -> None:
+            watch = weakref.ref(loader.ref(), lambda ref: notify("dataloader", self._dying, loader))
+            self._workers[pid] = _Worker(loader, creation, watch)
+
+        return started
 
     def _dying(self, loader: Composite) -> None:
         """A dropped iterator has stopped its workers by now. One that the collector has found does that next."""
@@ -149,18 +152,18 @@ class DataLoaders(Tracker):
                 note_reason="the iterator was in a reference cycle, and a collection that was not ours stopped it",
                 fix=f"Break the cycle, or let go of it by hand. {LOADER.fix}",
             )
-            self._collected.append(Event("dataloader", Creation(creation.scope, creation.stack), description))
+            self.context.add(Event("dataloader", Creation(creation.scope, creation.stack), description))
 
-    def _signalling(self, pid: object = None, number: object = None, *args: object, **kwargs: object) -> None:
-        if isinstance(pid, int) and isinstance(number, int) and number in _FATAL and (worker := self._workers.get(pid)):
+    def _signalling(self, pid: int, number: int) -> None:
+        if number in _FATAL and (worker := self._workers.get(pid)):
             worker.stopped_by = self.context.creation()
 
     def poll(self) -> Iterable[Tracked]:
         ended = {pid: worker for pid, worker in list(self._workers.items()) if self._has_ended(pid, worker)}
+        found = [*self._deaths(ended), *self._unread_batches(ended)] if ended else []
         for pid in ended:
             del self._workers[pid]
-        collected, self._collected = self._collected, []
-        return [*collected, *self._deaths(ended), *self._unread_batches(ended)] if ended else collected
+        return found
 
     def _has_ended(self, pid: int, worker: _Worker) -> bool:
         # Let a signal take effect, or the death would fall into the next test.
@@ -241,10 +244,10 @@ def _explain_inherited_iterator(failure: Failure) -> Iterator[str]:
 KIND = Kind(
     "dataloader",
     DataLoaders,
-    module="torch",
     uses=("thread", "process"),
     action="started",
     kept_on_self="fail",
+    in_children="tasks",
     composites=(LOADER,),
     explanations=(
         Explanation(r"can only test a child process", _explain_inherited_iterator),

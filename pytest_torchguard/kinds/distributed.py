@@ -6,13 +6,15 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pytest_torchguard.heap.handles import native_handle
+from pytest_torchguard.kinds.fd.descriptor import Descriptor
+from pytest_torchguard.kinds.fd.native import NativeCalls
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
-from pytest_torchguard.tracking.handles import native_handle
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import within_time_limit
-from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, Tracked
+from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, Event, Tracked
 
 __tracebackhide__ = True
 
@@ -52,6 +54,10 @@ class LiveGroup(Tracked):
     def claims(self, other: Tracked) -> bool:
         return other.creation is self.creation or other.creation.stack[:1] == (_STORE,)
 
+    def after_exit(self) -> Tracked:
+        reason = "it goes with its process, but can abort or hang that process's exit"
+        return Event(self.kind, self.creation, self.describe()._replace(warn_reason=reason))
+
     def release(self) -> str:
         within_time_limit(sys.modules[_C10D].destroy_process_group)  # it can deadlock if a rank has failed
         return "destroyed the process group"
@@ -73,7 +79,11 @@ class LiveAgent(Tracked):
 
     def claims(self, other: Tracked) -> bool:
         # Its own threads open its connections, so those can't be told from other native ones.
-        return (other.native and not other.native_path) or other.creation.stack[:1] == (_STORE,)
+        is_connection = isinstance(other, Descriptor) and other.native and not other.native_path
+        return is_connection or other.creation.stack[:1] == (_STORE,)
+
+    def after_exit(self) -> None:
+        return None
 
     def release(self) -> str:
         within_time_limit(lambda: sys.modules[_RPC].shutdown(graceful=False))
@@ -83,7 +93,7 @@ class LiveAgent(Tracked):
 class ProcessGroups(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
-        self._made: list[Tracked] = []
+        self._native = context.shared(NativeCalls)
         self._creation: Creation | None = None
         self.group: LiveGroup | None = None
         self.agent: LiveAgent | None = None
@@ -93,24 +103,27 @@ class ProcessGroups(Tracker):
     def _patch_rpc(self, rpc: Any) -> None:
         def started(result: None, backend: object = None, store: object = None, name: str = "", *args: object) -> None:
             self.agent = LiveAgent(self, name, self.context.creation())
-            self._made.append(self.agent)
+            self.context.add(self.agent)
 
+        # `init_rpc` ends in this call, by its global name (pytorch torch/distributed/rpc/__init__.py).
         self.context.patches.after("distributed", rpc, "_init_rpc_backend", started)
 
     def _patch(self, c10d: Any) -> None:
         context = self.context
         if _default_group() is not None:
             self._creation = Creation(UNOWNED)
-            context.native.set_socket_owner(self._creation)
-        # These are called by their global names, so `from torch.distributed import ...` is seen too.
+            self._native.socket_owner = self._creation
+        # Making and destroying a group calls these by their global names, however it was imported
+        # (pytorch torch/distributed/distributed_c10d.py).
         context.patches.wrap(c10d, "_new_process_group_helper", self._wrap_new_group)
         context.patches.after("distributed", c10d, "_update_default_pg", self._default_changed)
+        # It opens its sockets as it is made (pytorch torch/csrc/distributed/c10d/TCPStore.cpp).
         context.patches.wrap(sys.modules["torch.distributed"].TCPStore, "__init__", self._wrap_store)
 
     def _wrap_new_group(self, new_group: Call) -> Call:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             self.context.patches.notify("distributed", self._starting)
-            with self.context.native.attributing(lambda fd: self._creation or Creation(UNOWNED), _MOST_DESCRIPTORS):
+            with self._native.attributing(lambda fd: self._creation or Creation(UNOWNED), _MOST_DESCRIPTORS):
                 return new_group(*args, **kwargs)
 
         return wrapper
@@ -131,7 +144,7 @@ class ProcessGroups(Tracker):
             return creation
 
         def wrapper(store: object, /, *args: Any, **kwargs: Any) -> Any:
-            with context.native.attributing(whose, _MOST_DESCRIPTORS) as call:
+            with self._native.attributing(whose, _MOST_DESCRIPTORS) as call:
                 call.holder = native_handle(store)
                 return init(store, *args, **kwargs)
 
@@ -139,13 +152,9 @@ class ProcessGroups(Tracker):
 
     def _default_changed(self, result: None, pg: object) -> None:
         self.group = None if pg is None else LiveGroup(self, self._creation or self.context.creation())
-        self.context.native.set_socket_owner(self.group.creation if self.group else None)
+        self._native.socket_owner = self.group.creation if self.group else None
         if self.group:
-            self._made.append(self.group)
-
-    def poll(self) -> Iterable[Tracked]:
-        made, self._made = self._made, []
-        return made
+            self.context.add(self.group)
 
 
 def _explain_second_group(failure: Failure) -> Iterator[str]:
@@ -163,7 +172,6 @@ def _explain_second_agent(failure: Failure) -> Iterator[str]:
 KIND = Kind(
     "distributed",
     ProcessGroups,
-    module="torch",
     advice={
         "process_group": "Call torch.distributed.destroy_process_group(), in a `finally` or a fixture's teardown.",
         "rpc_agent": "Call torch.distributed.rpc.shutdown(), in a `finally` or a fixture's teardown.",

@@ -1,13 +1,12 @@
 """A crash, hang or error while an interpreter exits.
 
-The watcher in `shutdown/` finds pytest's own, and `children/` those of guarded children. The tracker here sees only the
+The watcher finds pytest's own, and `children/` those of guarded children. The tracker here sees only the
 status of a multiprocessing child, which `join()` does not check.
 """
 
-import os
 import signal
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from pytest_torchguard.model import ChildProcess, ending
@@ -19,7 +18,7 @@ from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
 __tracebackhide__ = True
 
-UNREAD_STATUS = "unread_status"
+_UNREAD_STATUS = "unread_status"
 
 
 class UnreadStatus(Tracked):
@@ -42,8 +41,8 @@ class UnreadStatus(Tracked):
 
     def describe(self) -> Description:
         return Description(
-            UNREAD_STATUS,
-            UNREAD_STATUS,
+            _UNREAD_STATUS,
+            _UNREAD_STATUS,
             summary=f"a child process {ending(self.status)}, and nobody read its status",
             note_reason="the test may have meant it to",
             action="started",
@@ -60,16 +59,13 @@ class Statuses(Tracker):
         super().__init__(context)
         self._running: dict[int, UnreadStatus] = {}
         self._by_pid: weakref.WeakValueDictionary[int, UnreadStatus] = weakref.WeakValueDictionary()
-        self._ended_badly: list[Tracked] = []
+        context.processes.process_starting.add("exit", self._starting)
+        context.processes.process_ended.add("exit", self._ended)
+        context.processes.signalling.add("exit", self._signalling)
         for package in MULTIPROCESSING:
-            context.imports.when_loaded("exit", f"{package}.process", self._patch_process)
-            for start_method in "fork", "forkserver":  # spawn inherits from the first
-                context.imports.when_loaded("exit", f"{package}.popen_{start_method}", self._patch_popen)
-        for name in "kill", "killpg":
-            # Afterwards we could not tell whether the child had died by itself.
-            context.patches.before("exit", os, name, self._signalling)
+            context.imports.when_loaded("exit", f"{package}.process", self._patch_exitcode)
 
-    def _patch_process(self, module: Any) -> None:
+    def _patch_exitcode(self, module: Any) -> None:
         patches, exitcode = self.context.patches, module.BaseProcess.exitcode
 
         def read(process: Any) -> object:
@@ -78,36 +74,31 @@ class Statuses(Tracker):
                 patches.notify("exit", self._was_read, process)
             return status
 
-        patches.after("exit", module.BaseProcess, "start", self._started)
+        # The public way to the status. `join` and `is_alive` don't use it (cpython Lib/multiprocessing/process.py).
         patches.set(module.BaseProcess, "exitcode", property(read, doc=exitcode.__doc__))
 
-    def _patch_popen(self, module: Any) -> None:
-        self.context.patches.after("exit", module.Popen, "poll", self._polled)
-
-    def _started(self, result: None, process: Any) -> None:
+    def _starting(self, process: Any) -> Callable[[int], None] | None:
         creation = self.context.creation()
-        is_a_worker = creation.composite and creation.composite.ref() is not process  # its pool or loader minds it
-        if type(process.pid) is int and not is_a_worker:
-            watched = UnreadStatus(process, Creation(creation.scope, creation.stack))
-            self._running[process.pid] = self._by_pid[process.pid] = watched
 
-    def _polled(self, status: int | None, popen: Any, *args: object) -> None:
-        watched = None if status is None else self._running.pop(popen.pid, None)
+        def started(pid: int) -> None:
+            self._running[pid] = self._by_pid[pid] = UnreadStatus(process, Creation(creation.scope, creation.stack))
+
+        is_a_worker = creation.composite and creation.composite.ref() is not process  # its pool or loader minds it
+        return None if is_a_worker else started
+
+    def _ended(self, pid: int, status: int) -> None:
+        watched = self._running.pop(pid, None)
         if watched and status and status != -signal.SIGTERM:  # nothing but a request ends in SIGTERM
             watched.status = status
-            self._ended_badly.append(watched)
+            self.context.add(watched)
 
     def _was_read(self, process: Any) -> None:
         if watched := self._by_pid.get(process.pid):
             watched.known = True
 
-    def _signalling(self, pid: object = None, number: object = None, *args: object, **kwargs: object) -> None:
-        if number and isinstance(pid, int) and (watched := self._running.get(abs(pid))):
-            watched.known |= is_running(self.context.system, abs(pid))
-
-    def poll(self) -> Iterable[Tracked]:
-        ended, self._ended_badly = self._ended_badly, []
-        return ended
+    def _signalling(self, pid: int, number: int) -> None:
+        if watched := self._running.get(pid):
+            watched.known |= is_running(self.context.system, pid)
 
 
 KIND = Kind(
@@ -116,8 +107,9 @@ KIND = Kind(
     uses=("thread",),
     action="set up",
     stable_names=True,
+    in_children="tasks",
     advice={
-        UNREAD_STATUS: (
+        _UNREAD_STATUS: (
             "Assert that process.exitcode == 0 after process.join(). With --torchguard-children, a crash after "
             "the child's work is done fails the test."
         )

@@ -2,25 +2,28 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
+from pytest_torchguard.kinds.fd.native import NativeCalls
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.imports import MULTIPROCESSING
-from pytest_torchguard.system.patching import Call, forward
-from pytest_torchguard.system.polling import wait_until
-from pytest_torchguard.system.process_tree import ProcessTree
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.unmocked import unmocked, wait_until
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import path_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import NotReleased, within_time_limit
 from pytest_torchguard.tracking.singletons import is_singleton
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
+
+if TYPE_CHECKING:
+    from pytest_torchguard.system.process_tree import ProcessTree
 
 __tracebackhide__ = True
 
@@ -31,7 +34,7 @@ _SECONDS_TO_GO = 2.0
 class LiveProcess(Tracked):
     kind = "process"
     part_type = PartType.PROCESS
-    _tree: ProcessTree | None = None
+    _tree: "ProcessTree | None" = None
 
     def __init__(
         self, context: TrackerContext, pid: int, started_by: float, creation: Creation, *, is_orphan: bool = False
@@ -81,8 +84,14 @@ class LiveProcess(Tracked):
     def handles(self) -> Iterable[Hashable]:
         return [("number", self._pid)]
 
+    def after_exit(self) -> Tracked | None:
+        info, composite = self._context.system.process(self._pid), self.creation.composite
+        return None if (info and info.zombie) or (composite and composite.type.ends_with_parent) else self
+
     def before_release(self) -> None:
-        self._tree = ProcessTree(self._pid)  # once the process has ended, nothing leads to its children
+        from pytest_torchguard.system.process_tree import ProcessTree  # it needs psutil, which is slow to import
+
+        self._tree = ProcessTree([self._pid])  # once the process has ended, nothing leads to its children
 
     def release(self) -> str:
         done = self._tree.end() if self._tree else ""
@@ -121,64 +130,25 @@ class Processes(Tracker):
         self._starts: collections.deque[tuple[float, Creation]] = collections.deque(maxlen=256)
         self._elsewhere: set[int] = set()  # children of other threads, which may yet pass to the main one
 
-        patches = context.patches
-        for name in "fork", "forkpty":
-            patches.wrap(os, name, self._wrap_fork)
-        patches.before("process", os, "system", lambda *args, **kwargs: self._starting())
-        for name in "posix_spawn", "posix_spawnp":
-            patches.after("process", os, name, lambda pid, *args, **kwargs: self._record(pid))
-        patches.after("process", subprocess.Popen, "_execute_child", self._record_popen)
-        for package in MULTIPROCESSING:
-            context.imports.when_loaded("process", f"{package}.popen_forkserver", self._patch_fork_server)
-            context.imports.when_loaded("process", f"{package}.popen_spawn_win32", self._patch_windows_spawn)
-        context.imports.when_loaded("process", "_posixsubprocess", self._patch_fork_exec)
-        context.imports.when_loaded("process", "_winapi", self._patch_create_process)
+        context.processes.forking.add("process", self._forking)
+        context.processes.spawned.add("process", self._spawned)
 
-    def _patch_fork_server(self, popen_forkserver: Any) -> None:
-        self.context.patches.after("process", popen_forkserver.Popen, "_launch", self._record_popen)
-
-    def _patch_windows_spawn(self, popen_spawn_win32: Any) -> None:
-        self.context.patches.after("process", popen_spawn_win32.Popen, "__init__", self._record_popen)
-
-    def _patch_fork_exec(self, posixsubprocess: Any) -> None:
-        """multiprocessing's spawn and joblib's loky start their workers with it."""
-        self.context.patches.after("process", posixsubprocess, "fork_exec", lambda pid, *args: self._record(pid))
-
-    def _patch_create_process(self, winapi: Any) -> None:
-        """The same on Windows, where the pid is the third result."""
-        self.context.patches.after("process", winapi, "CreateProcess", lambda made, *args: self._record(made[2]))
-
-    def _wrap_fork(self, fork: Call) -> Call:
-        notify = self.context.patches.notify
-
-        def wrapper() -> Any:
-            # Read the stack before the fork: afterwards, each object that we touch costs the copy of a page.
-            creation = notify("process", self._starting)
-            result = forward(fork)  # Python 3.12 warns here if there are threads
-            if creation:
-                notify("process", self._started_as, result if isinstance(result, int) else result[0], creation)
-            return result
-
-        return wrapper
-
-    def _record_popen(self, result: None, popen: Any, *args: object, **kwargs: object) -> None:
-        if isinstance(popen.pid, int):  # not under a mock
+    def _spawned(self, pid: int, popen: Any) -> None:
+        if popen is not None:
             self.context.system.note_child(popen)
-            self._record(popen.pid)
-
-    def _record(self, pid: int) -> None:
         if info := self.context.system.process(pid):
             creation = self.context.creation()
             self._starts.append((info.started, creation))
-            self._started_as(pid, creation)
+            self._started_as(creation, pid)
 
-    def _starting(self) -> Creation:
-        # Loaders fork often, and the clock is far cheaper than asking for the child's start time.
+    def _forking(self) -> Callable[[int], None]:
+        # Read the stack before the fork: afterwards, each object that we touch costs the copy of a page.
         creation = self.context.creation()
+        # Loaders fork often, and the clock is far cheaper than asking for the child's start time.
         self._starts.append((self.context.system.now()[0], creation))
-        return creation
+        return functools.partial(self._started_as, creation)
 
-    def _started_as(self, pid: int, creation: Creation) -> None:
+    def _started_as(self, creation: Creation, pid: int) -> None:
         context = self.context
         self._started[pid] = LiveProcess(context, pid, context.system.now()[1], creation)
         if unmocked.get_ident() != context.test_thread:
@@ -198,13 +168,13 @@ class Processes(Tracker):
         unrecorded = set(children).difference(self._children, started, self._elsewhere)
         self._children = set(children)
         self._elsewhere = {pid for pid in self._elsewhere - self._children if self.context.system.process(pid)}
-        return [*started.values(), *self._native(unrecorded), *self._new_orphans()]
+        return itertools.chain(started.values(), self._native(unrecorded), self._new_orphans())
 
     def _native(self, pids: set[int]) -> Iterator[Tracked]:
         context = self.context
         for pid in pids:
             if is_singleton(context.system.command(pid)):
-                context.native.note_singleton_start()
+                context.shared(NativeCalls).singleton_started = True
             elif info := context.system.process(pid):
                 yield LiveProcess(context, pid, info.started, Creation(context.current))
 
@@ -266,6 +236,7 @@ KIND = Kind(
     action="started",
     timeline_title="Processes",
     kept_on_self="fail",
+    in_children="tasks",  # what a child leaves at its exit is seen as an orphan
     advice={
         "process": "Stop it and wait for it: process.terminate(), then process.wait().",
         "zombie": "Wait for it: process.wait(), or os.waitpid(pid, 0).",
@@ -284,6 +255,7 @@ KIND = Kind(
             thread_noun="Pool worker",
             running=lambda pool: pool.get("_state") == "RUN",
             release=_stop_pool,
+            ends_with_parent=True,
             reusable=True,
             keeps_pipes=True,
         ),

@@ -1,14 +1,13 @@
 """Exceptions that are ignored in a finalizer or a thread, if they pass through torch or multiprocessing."""
 
 import traceback
-from collections.abc import Iterable
 from typing import Any
 
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, Event
 
 _PACKAGES = ("torch", "torchdata", "multiprocessing")
 
@@ -16,7 +15,6 @@ _PACKAGES = ("torch", "torchdata", "multiprocessing")
 class IgnoredErrors(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
-        self._events: list[Tracked] = []
         context.error_hooks.listen(lambda args, where: context.patches.notify("teardown", self._record, args, where))
 
     def _record(self, args: Any, where: str) -> bool:
@@ -45,12 +43,8 @@ class IgnoredErrors(Tracker):
         description = Description(
             args.exc_type.__name__, subject, summary=summary, details=tuple(details), action="raised"
         )
-        self._events.append(Event("teardown", Creation(context.current, (*raised, *creation.stack)), description))
+        context.add(Event("teardown", Creation(context.current, (*raised, *creation.stack)), description))
         return context.options.hide_reported_errors
-
-    def poll(self) -> Iterable[Tracked]:
-        events, self._events = self._events, []
-        return events
 
 
 KIND = Kind(
@@ -58,6 +52,7 @@ KIND = Kind(
     IgnoredErrors,
     uses=("process", "dataloader"),
     stable_names=True,
+    in_children="tasks",
     advice={
         "worker_died": (
             "Leave a loader's workers to the loader: drop it to stop them. If a copy of a wrapper stops them, "

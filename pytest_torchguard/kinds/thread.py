@@ -53,18 +53,14 @@ class LiveThread(Tracked):
 class Threads(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
-        self._started: list[LiveThread] = []
+        # Timers and executors start their threads by this too (cpython Lib/threading.py, concurrent/futures/thread.py).
         # Not after the start, because the new thread may create something at once.
         context.patches.before("thread", threading.Thread, "start", self._starting)
 
     def _starting(self, thread: threading.Thread, *args: object, **kwargs: object) -> None:
         if thread not in self.context.thread_creations:
             creation = self.context.thread_creations[thread] = self.context.creation()
-            self._started.append(LiveThread(thread, creation))
-
-    def poll(self) -> Iterable[Tracked]:
-        started, self._started = self._started, []
-        return started
+            self.context.add(LiveThread(thread, creation))
 
     def level(self) -> int:
         return len(unmocked.threads())

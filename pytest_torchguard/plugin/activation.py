@@ -1,4 +1,4 @@
-"""Starting the parts that this process needs: the monitor, the guard, the results and the link to a watcher."""
+"""Starting the parts that this process needs: the trackers, the guard, the results and the link to a watcher."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -6,15 +6,14 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.model import Owner
 from pytest_torchguard.plugin.configuration import read_settings, temporary_folders
 from pytest_torchguard.plugin.guard import Guard
 from pytest_torchguard.plugin.marks import read_marks
-from pytest_torchguard.plugin.replaying import settings_for_replay
-from pytest_torchguard.plugin.results import CollectedTests, Results, SessionPayload, encode
+from pytest_torchguard.plugin.results import Results, SessionPayload, encode
 from pytest_torchguard.plugin.startup import Start
-from pytest_torchguard.plugin.states import check_state_rules, project_states
+from pytest_torchguard.plugin.states import check_state_rules, project_states, watch_states
 from pytest_torchguard.plugin.watching import WatcherLink, runs_tests
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
@@ -40,15 +39,23 @@ class Activation:
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
         with _as_usage_error(config):
-            settings = read_settings(config, config.option)
-            self._settings = settings_for_replay(settings) if start.replaying else settings
+            self._settings = read_settings(config, config.option)
+            if start.replaying:
+                from pytest_torchguard.plugin.replaying import settings_for_replay
+
+                self._settings = settings_for_replay(self._settings)
             self._policy = Policy(self._settings)
         self._faults = Faults()
+        self._faults.ends_the_run += (pytest.exit.Exception,)
         #: These two start only if this process runs tests that may be guarded.
-        self._monitor: Monitor | None = None
+        self._scopes: Scopes | None = None
         self.guard: Guard | None = None
         self._marks: dict[pytest.Item, MarkOptions] = {}
-        self._collected = CollectedTests(config) if self._settings.baseline else None
+        self._collected = None
+        if self._settings.baseline:
+            from pytest_torchguard.plugin.collected import CollectedTests
+
+            self._collected = CollectedTests(config)
         self.watcher = WatcherLink(config, self._settings, self._faults, start.mailbox, start.unwatched)
 
         reports_here = not (start.replaying or self._is_worker)
@@ -56,9 +63,9 @@ class Activation:
         for plugin in filter(None, (self, results, self.watcher, self._collected)):
             config.pluginmanager.register(plugin)
 
-    def start_monitor(self) -> None:
+    def start_tracking(self) -> None:
         """The earlier the better: it must see what test modules create as they are imported."""
-        if self._monitor is None and _GUARD not in self._faults:
+        if self._scopes is None and _GUARD not in self._faults:
             settings = self._settings
             options = TrackingOptions(
                 str(settings.root),
@@ -70,20 +77,20 @@ class Activation:
                 runner_folders=temporary_folders(self._config),
             )
             with self._faults.contained(_GUARD):
-                self._monitor = Monitor(options, self._faults)
-                self._config.add_cleanup(self._monitor.stop)
-                self.watcher.gather_evidence(self._monitor)
+                self._scopes = Scopes(options, self._faults)
+                self._config.add_cleanup(self._scopes.stop)
+                self.watcher.gather_evidence(self._scopes)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        if self._monitor is None or not isinstance(collector, pytest.File):
+        if self._scopes is None or not isinstance(collector, pytest.File):
             return (yield)
         scope = OwnerScope(Owner("collection", collector.nodeid))
         try:
-            with self._monitor.running(scope):
+            with self._scopes.running(scope):
                 return (yield)
         finally:
-            self._monitor.close(scope)
+            self._scopes.close(scope)
 
     def start_guard(self, items: list[pytest.Item], *, marks_may_follow: bool) -> None:
         """After collection, so that the guard's hooks are registered last and wrap those of every conftest."""
@@ -94,14 +101,13 @@ class Activation:
             settings = self._settings
             check_state_rules(self._config, [*settings.allow, *settings.warn, *settings.fail, *in_marks], states)
         if self._marks and runs_tests(self._config.option):
-            self.start_monitor()
-        if self._monitor and not (self._marks or marks_may_follow):
-            self._monitor.stop()  # it was started on a wrong guess
-        elif self._monitor and self.guard is None:
+            self.start_tracking()
+        if self._scopes and not (self._marks or marks_may_follow):
+            self._scopes.stop()  # it was started on a wrong guess
+        elif self._scopes and self.guard is None:
             with self._faults.contained(_GUARD):
-                for state in states:
-                    self._monitor.watch(state)
-                self.guard = Guard(self._config, self._policy, self._monitor, self._marks)
+                watch_states(self._scopes, states)
+                self.guard = Guard(self._config, self._policy, self._scopes, self._marks)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
                 if any(marks.children for marks in self._marks.values()):
@@ -113,11 +119,11 @@ class Activation:
         """In a fork that runs one test."""
         from pytest_torchguard.plugin.forked import ForkedGuard
 
-        if self._monitor and self.guard:
+        if self._scopes and self.guard:
             with self._faults.contained(_GUARD):
                 inherited = self.guard
-                monitor = Monitor(self._monitor.context.options, Faults())
-                self.guard = ForkedGuard(self._config, self._policy, monitor, self._marks)
+                scopes = Scopes(self._scopes.context.options, Faults())
+                self.guard = ForkedGuard(self._config, self._policy, scopes, self._marks)
                 self._config.pluginmanager.unregister(inherited)
                 self._config.pluginmanager.register(self.guard)
                 return self.guard
@@ -128,8 +134,6 @@ class Activation:
             return SessionPayload(faults=dict(self._faults))
         payload = self.guard.session_payload()
         payload.suite = self._collected.suite() if self._collected else None
-        if baseline := self._policy.baseline:
-            payload.outdated = baseline.outdated_by(self.guard.monitor.excused())
         return payload
 
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.model import Fault, Owner
 from pytest_torchguard.policy.settings import MarkOptions, Settings
 
@@ -19,7 +19,7 @@ _CHECK = "guarding children"
 
 
 def start_children(
-    monitor: Monitor,
+    scopes: Scopes,
     settings: Settings,
     marks: Mapping[pytest.Item, MarkOptions],
     running_test: Callable[[], Owner | None],
@@ -29,7 +29,7 @@ def start_children(
     if not tests:
         return None
     if os.name != "posix":
-        monitor.context.faults[_CHECK] = Fault("children are unchecked on Windows")
+        scopes.context.faults[_CHECK] = Fault("children are unchecked on Windows")
         return None
     # An unmarked test may be the first to use a fixture that a marked one needs.
     fixture_names = {name for item in tests for name in getattr(item, "fixturenames", ())}
@@ -40,8 +40,8 @@ def start_children(
             fixtures.add(owner)
         return owner in fixtures or owner == running_test()
 
-    with monitor.context.faults.contained(_CHECK):
+    with scopes.context.faults.contained(_CHECK):
         from pytest_torchguard.children.parent import Children  # late, because most runs never need this layer
 
-        return Children(monitor, settings.exit_timeout, wants_children)
+        return Children(scopes, 0 if "exit" in settings.off else settings.exit_timeout, wants_children)
     return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.model import Owner
 from pytest_torchguard.plugin import internals
 from pytest_torchguard.policy.settings import MarkOptions
@@ -45,14 +45,15 @@ class WiderFixture:
 
 class WiderFixtures:
     def __init__(
-        self, monitor: Monitor, before_teardown: Callable[[], None], after_teardown: Callable[[WiderFixture], None]
+        self, scopes: Scopes, before_teardown: Callable[[], None], after_teardown: Callable[[WiderFixture], None]
     ) -> None:
-        self._monitor = monitor
+        self._scopes = scopes
         self._before_teardown = before_teardown
         self._after_teardown = after_teardown
         self._live: dict[object, WiderFixture] = {}
         # pytest has no hook that runs before a fixture's teardown, or after it has let go of the fixture's value.
-        monitor.context.patches.wrap(internals.FixtureDef, "finish", self._wrap_finish)
+        # This method does both, and nothing else does (pytest src/_pytest/fixtures.py).
+        scopes.context.patches.wrap(internals.FixtureDef, "finish", self._wrap_finish)
 
     def names(self) -> list[str]:
         return [fixture.name for fixture in self._live.values()]
@@ -62,7 +63,7 @@ class WiderFixtures:
             module = vars(node.obj) if xunit[1] == "setup_module" else {}
             return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
         code = code_of(definition.func)
-        file = self._monitor.context.sources.short(code.co_filename) if code else definition.baseid
+        file = self._scopes.context.sources.short(code.co_filename) if code else definition.baseid
         return Owner("fixture", f"{file}::{definition.argname}")
 
     @contextlib.contextmanager
@@ -72,7 +73,7 @@ class WiderFixtures:
         scope = OwnerScope(
             self._owner(definition, request.node),
             code_of(definition.func),
-            guarded=self._monitor.context.current.guarded,
+            guarded=self._scopes.context.current.guarded,
             roots=lambda: [*internals.fixture_holdings(definition), *(vars(test_class).values() if test_class else ())],
         )
         fixture = self._live[definition] = WiderFixture(definition.argname, scope)
@@ -80,12 +81,12 @@ class WiderFixtures:
             with self._running(fixture):
                 yield
         finally:
-            self._monitor.add_fixture(scope)
+            self._scopes.add_fixture(scope)
 
     @contextlib.contextmanager
     def _running(self, fixture: WiderFixture) -> Iterator[None]:
         try:
-            with self._monitor.running(fixture.scope):
+            with self._scopes.running(fixture.scope):
                 yield
         except BaseException:
             fixture.failed = True
@@ -103,7 +104,7 @@ class WiderFixtures:
     def _wrap_finish(self, finish: Call) -> Call:
         def wrapper(definition: Any, *args: Any, **kwargs: Any) -> None:
             fixture = self._live.get(definition)
-            if fixture is None or not self._monitor.context.patches.active:
+            if fixture is None or not self._scopes.context.patches.active:
                 finish(definition, *args, **kwargs)
                 return
             self._before_teardown()
@@ -112,7 +113,7 @@ class WiderFixtures:
                 with self._running(fixture):
                     finish(definition, *args, **kwargs)
             finally:
-                self._monitor.remove_fixture(fixture.scope)
+                self._scopes.fixtures.remove(fixture.scope)
                 self._after_teardown(fixture)
 
         return wrapper

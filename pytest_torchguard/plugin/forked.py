@@ -1,14 +1,10 @@
 """A test that pytest-forked runs. The guard that its fork inherits is inactive, so the fork starts one of its own."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import pytest
 
-from pytest_torchguard.blame.options import CheckOptions
-from pytest_torchguard.children.verdicts import at_end_of_fork
-from pytest_torchguard.model import Finding
-from pytest_torchguard.plugin.fixtures import WiderFixture
+from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
 from pytest_torchguard.plugin.guard import Guard, RunningTest
 from pytest_torchguard.plugin.internals import let_reports_leave_the_fork
 from pytest_torchguard.policy.settings import MarkOptions
@@ -34,21 +30,9 @@ class ForkedTests:
 class ForkedGuard(Guard):
     """Its process ends with the test, and takes most resources with it."""
 
-    def _options_for_test(self, test: RunningTest, marks: MarkOptions) -> CheckOptions:
-        return _at_end_of_fork(super()._options_for_test(test, marks))
-
-    def _options_for_fixture(self, fixture: WiderFixture, marks: MarkOptions, test: RunningTest | None) -> CheckOptions:
-        return _at_end_of_fork(super()._options_for_fixture(fixture, marks, test))
+    def _options_at_end(self, marks: MarkOptions, runner: RunnerReferences) -> CheckOptions:
+        return super()._options_at_end(marks, runner)._replace(what_counts=lambda item: item.after_exit())
 
     def _finish_test(self, test: RunningTest, teardown: pytest.TestReport) -> None:
         super()._finish_test(test, teardown)
-        self.monitor.stop()  # the fork ends by `os._exit`, without pytest's clean-up
-
-
-def _at_end_of_fork(options: CheckOptions) -> CheckOptions:
-    def decide(finding: Finding) -> Finding:
-        if kept := at_end_of_fork(finding):
-            return options.decide(kept)
-        return replace(finding, severity="note", accepted_by="rule")  # which appears in no report
-
-    return replace(options, decide=decide)
+        self.scopes.stop()  # the fork ends by `os._exit`, without pytest's clean-up

@@ -1,4 +1,4 @@
-"""The hooks around each test, in the process that runs it. They connect pytest to the `Monitor`.
+"""The hooks around each test, in the process that runs it. They connect pytest to the engine.
 
 A test's scope runs from its set-up to the end of its teardown. It is checked when its teardown report has been made,
 because only then are other plugins done with its fixture values. So are the wider fixtures that were torn down with it.
@@ -7,16 +7,17 @@ Until then a `ReportGate` holds back the test's passed report, so that a leak ca
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_torchguard.blame.monitor import Monitor
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
+from pytest_torchguard.blame.scopes import Scopes
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Fault, Finding, Owner
+from pytest_torchguard.plugin.checks import Checks
 from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
 from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers
@@ -29,6 +30,9 @@ from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
+
+if TYPE_CHECKING:
+    from pytest_torchguard.blame.findings import Reported
 
 __tracebackhide__ = True
 
@@ -48,10 +52,9 @@ class RunningTest:
     left_scope: bool = False
     #: The wider fixtures that were torn down after it, and wait for their check.
     finished_fixtures: list[WiderFixture] = field(default_factory=list)
-    #: For `leak_guard`: what the function fixtures created, the findings so far, and those it failed the test with.
+    #: For `leak_guard`: what the function fixtures created, and what it has found.
     from_setup: frozenset[Tracked] = frozenset()
-    findings: list[Finding] = field(default_factory=list)
-    raised_findings: list[Finding] = field(default_factory=list)
+    found_inside: list[Reported] = field(default_factory=list)
 
     def set_marks(self, marks: MarkOptions | None) -> None:
         self.marks = marks
@@ -61,16 +64,16 @@ class RunningTest:
 
 class Guard:
     def __init__(
-        self, config: pytest.Config, policy: Policy, monitor: Monitor, marks: Mapping[pytest.Item, MarkOptions]
+        self, config: pytest.Config, policy: Policy, scopes: Scopes, marks: Mapping[pytest.Item, MarkOptions]
     ) -> None:
         """`marks` has the tests that are guarded."""
         self.policy = policy
-        self.monitor = monitor
+        self.scopes = scopes
         self.test: RunningTest | None = None
         self._marks = marks
-        self._patches = monitor.context.patches
-        self._faults = monitor.context.faults
-        self._fixtures = WiderFixtures(monitor, self._before_wider_teardown, self._after_wider_teardown)
+        self._patches = scopes.context.patches
+        self._faults = scopes.context.faults
+        self._fixtures = WiderFixtures(scopes, self._before_wider_teardown, self._after_wider_teardown)
         self._fixtures_checked: set[str] = set()
         #: The findings of wider fixtures that no report has carried yet.
         self._fixture_findings: list[Finding] = []
@@ -80,8 +83,8 @@ class Guard:
         self._reports = ReportWriter(policy, self._faults)
         self._timeouts = Timeouts()
         config.pluginmanager.register(self._timeouts)
-        self._children = start_children(monitor, policy.settings, marks, self._test_with_children)
-        watch_error_catchers(self._patches, monitor.context.error_hooks.reinstall)
+        self._checks = Checks(scopes, start_children(scopes, policy.settings, marks, self._test_with_children))
+        watch_error_catchers(self._patches, scopes.context.error_hooks.reinstall)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -90,7 +93,7 @@ class Guard:
         self.test = RunningTest(item, scope, None, len(item.own_markers))
         if self._patches.active:
             self.test.set_marks(self._marks.get(item))
-            self.monitor.enter(scope)
+            self.scopes.enter(scope)
         elif item in self._marks:
             self._faults["forked tests"] = Fault("a test that runs in a forked process needs --torchguard-children")
 
@@ -125,7 +128,7 @@ class Guard:
         if report.outcome == "failed":
             test.failed = True
             if call.excinfo is not None and self._marks:
-                add_explanation(report, self.monitor.explain(call.excinfo.value, report.capstderr))
+                add_explanation(report, self._checks.explain(call.excinfo.value, report.capstderr))
         if call.when == "teardown":
             self._finish_test(test, report)
         elif report.outcome == "skipped" or (call.when == "call" and report.outcome == "passed"):
@@ -133,34 +136,37 @@ class Guard:
             if test.marks:
                 self._gate.hold(report)
         elif call.when == "setup" and uses_leak_guard(item):
-            self.monitor.poll()
+            self.scopes.poll()
             test.from_setup = frozenset(test.scope.tracked)
         return report
 
     def _finish_test(self, test: RunningTest, teardown: pytest.TestReport) -> None:
         """Check the test, write the verdict into its reports, and let them go out."""
         self._leave_scope(test)
-        if test.marks and (test.scope.tracked or self._children or self.policy.settings.cleanup):
-            test.findings = self._check(test.scope, self._options_for_test(test, test.marks), test.findings)
-        self.monitor.close(test.scope)
+        own: list[Finding] = []
+        if test.marks and (test.found_inside or self._checks.is_needed(test.scope)):
+            own = self._checks.final(test.scope, self._options_for_test(test, test.marks), test.found_inside)
+        self._checks.close(test.scope)
         while test.finished_fixtures:
             self._check_fixture(test.finished_fixtures.pop(0), test)
         self.test, held = None, self._gate.held
         of_fixtures, self._fixture_findings = self._fixture_findings, []
         passed = not test.failed and held is not None and held.outcome == "passed"
-        findings = self._reports.write(test.item, test.findings, of_fixtures, test.failed, held, teardown)
-        levels = self.monitor.levels() if self.policy.settings.html else None
+        findings = self._reports.write(
+            test.item, [each for each in own if not each.raised], of_fixtures, test.failed, held, teardown
+        )
+        levels = self._levels() if self.policy.settings.html else None
         if test.marks or findings or self._faults or levels:
-            payload = Payload(bool(test.marks), passed, test.raised_findings + findings, dict(self._faults), levels)
+            payload = Payload(
+                bool(test.marks), passed, [each for each in own if each.raised] + findings, dict(self._faults), levels
+            )
             vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
 
-    def _check(self, scope: OwnerScope, options: CheckOptions, earlier: list[Finding]) -> list[Finding]:
-        """All that a test or fixture has left, here and in its children. `earlier` is what `leak_guard` has found."""
-        findings = earlier + self.monitor.check(scope, options)
-        if self._children:
-            findings = self._children.check(scope, options, findings)
-        return self.monitor.clean_up(scope, findings, options)
+    def _levels(self) -> dict[str, int]:
+        """The live total of each kind that the timeline shows."""
+        shown = {name: each for name, each in self.scopes.trackers.items() if KINDS[name].timeline_title}
+        return {name: self._faults.attempt(name, 0, tracker.level) for name, tracker in shown.items()}
 
     def _leave_scope(self, test: RunningTest) -> None:
         if test.left_scope or not self._patches.active:
@@ -168,41 +174,38 @@ class Guard:
         test.left_scope = True
         self._reread_marks(test)
         self._fixtures.used_by(test.item, test.marks, raised=test.raised)
-        self.monitor.leave(test.scope)
+        self.scopes.leave(test.scope)
 
     def _test_with_children(self) -> Owner | None:
         return self.test.scope.owner if self.test and self.test.marks and self.test.marks.children else None
 
-    def check_options(self, marks: MarkOptions, runner: RunnerReferences) -> CheckOptions:
+    def options_inside_test(self, marks: MarkOptions) -> CheckOptions:
         grace = self.policy.settings.grace if marks.grace is None else marks.grace
-        decide = functools.partial(self.policy.decide, allow=marks.allow)
-        return CheckOptions(grace, decide, runner, self._timeouts.paused)
+        return CheckOptions(self.policy.settings.rules(marks.allow), grace, pause_timeout=self._timeouts.paused)
+
+    def _options_at_end(self, marks: MarkOptions, runner: RunnerReferences) -> CheckOptions:
+        return self.options_inside_test(marks)._replace(runner=runner)
 
     def _options_for_test(self, test: RunningTest, marks: MarkOptions) -> CheckOptions:
         wider = [*self._fixtures.names(), *(fixture.name for fixture in test.finished_fixtures)]
-        return self.check_options(marks, PytestReferences(self._tracebacks, test.item, wider, raised=test.raised))
+        return self._options_at_end(marks, PytestReferences(self._tracebacks, test.item, wider, raised=test.raised))
 
     def _options_for_fixture(self, fixture: WiderFixture, marks: MarkOptions, test: RunningTest | None) -> CheckOptions:
         item, waiting = (test.item, test.finished_fixtures) if test else (None, [])
         others = [*self._fixtures.names(), *(other.name for other in waiting if other is not fixture)]
         raised = fixture.failed or fixture.user_raised
-        return self.check_options(marks, PytestReferences(self._tracebacks, item, others, raised=raised))
+        return self._options_at_end(marks, PytestReferences(self._tracebacks, item, others, raised=raised))
 
     def _before_wider_teardown(self) -> None:
         """Check now, because a wider fixture's teardown may end the last test's leak by chance."""
         if (test := self.test) is None or not test.tearing_down:
             return
         self._leave_scope(test)
-        if test.marks and test.scope.tracked:
-            self.monitor.check_early(test.scope, self._options_for_test(test, test.marks))
-        if test.marks and self._children:
-            self._children.ask(test.scope, self._options_for_test(test, test.marks))
+        if test.marks and self._checks.is_needed(test.scope):
+            self._checks.early(test.scope, self._options_for_test(test, test.marks))
         for fixture in test.finished_fixtures:
             if fixture.marks:
-                options = self._options_for_fixture(fixture, fixture.marks, test)
-                self.monitor.check_early(fixture.scope, options)
-                if self._children:
-                    self._children.ask(fixture.scope, options)
+                self._checks.early(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test))
 
     def _after_wider_teardown(self, fixture: WiderFixture) -> None:
         if self.test and self.test.tearing_down:
@@ -214,9 +217,9 @@ class Guard:
         if fixture.marks and not self._interrupted:
             if not fixture.failed:
                 self._fixtures_checked.add(fixture.scope.owner.name)
-            for finding in self._check(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test), []):
+            for finding in self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
                 self._fixture_findings.append(self.policy.conclude(finding, failed_anyway=fixture.failed))
-        self.monitor.close(fixture.scope)
+        self._checks.close(fixture.scope)
 
     def guard_running_test(self) -> None:
         """The test has asked for `leak_guard` by `getfixturevalue`."""
@@ -242,10 +245,10 @@ class Guard:
         test, self.test = self.test, None
         if test:
             self._gate.release()
-            self.monitor.leave(test.scope)
+            self.scopes.leave(test.scope)
             for scope in test.scope, *(fixture.scope for fixture in test.finished_fixtures):
-                self.monitor.close(scope)
+                self._checks.close(scope)
 
     def session_payload(self) -> SessionPayload:
-        unchecked = self.monitor.context.unchecked
+        unchecked = self.scopes.context.unchecked
         return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked=unchecked)

@@ -96,7 +96,7 @@ def pytest_collection(session: pytest.Session) -> None:
     config = session.config
     expected = config.stash.get(_START, None) and _ACTIVATION in config.stash
     if expected and not config.pluginmanager.has_plugin("dsession"):
-        config.stash[_ACTIVATION].start_monitor()
+        config.stash[_ACTIVATION].start_tracking()
 
 
 @pytest.hookimpl(tryfirst=True)

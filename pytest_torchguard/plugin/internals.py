@@ -68,7 +68,10 @@ def fixture_modules(item: pytest.Item, name: str) -> list[str]:
 
 
 def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> None:
-    """Before 8.4, pytest sets its own hooks for ignored errors anew in each phase of a test."""
+    """Before 8.4, pytest sets its own hooks for ignored errors anew in each phase of a test.
+
+    It does that in these classes (pytest src/_pytest/unraisableexception.py, threadexception.py).
+    """
     for module, name, hook in (
         ("_pytest.unraisableexception", "catch_unraisable_exception", "unraisablehook"),
         ("_pytest.threadexception", "catch_threading_exception", "excepthook"),
@@ -104,6 +107,7 @@ def before_timeout_fires(patches: Patches, observer: Callable[[], None]) -> None
         if not module.is_debugging():  # then it lets the test go on
             observer()
 
+    # Its handler and its timer look these up by their global names (pytest-timeout pytest_timeout.py).
     for name in "timeout_sigalrm", "timeout_timer":
         patches.before("stacks", module, name, notify)
 
@@ -112,7 +116,7 @@ def extend_worker_exit_time(config: pytest.Config, seconds: float) -> None:
     """xdist kills a worker 10 s into its exit, and reads no status."""
     nodes = getattr(config.pluginmanager.get_plugin("dsession"), "nodemanager", None)
     if nodes is not None:
-        nodes.EXIT_TIMEOUT = seconds
+        nodes.EXIT_TIMEOUT = seconds  # `teardown_nodes` reads it (pytest-xdist src/xdist/workermanage.py)
 
 
 def let_reports_leave_the_fork(patches: Patches) -> None:
@@ -122,6 +126,7 @@ def let_reports_leave_the_fork(patches: Patches) -> None:
         if fields.pop("_id", None) is not None:
             fields["nodeid"] = report.nodeid
 
+    # It copies the report's `__dict__` for `marshal` (pytest-forked src/pytest_forked/__init__.py).
     patches.after("forked tests", sys.modules.get("pytest_forked"), "serialize_report", use_plain_id)
 
 
@@ -144,6 +149,7 @@ class ReportGate:
             self._call = name, plugins, arguments, first_result
             return []
 
+        # A hook's caller runs each call through this attribute (pluggy src/pluggy/_hooks.py).
         if execute:
             hook._hookexec = gate
             config.add_cleanup(lambda: setattr(hook, "_hookexec", execute))

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import pytest
 
+from pytest_torchguard.blame.check import check, preview
+from pytest_torchguard.blame.findings import Reported
 from pytest_torchguard.blame.growth import check_growth
-from pytest_torchguard.blame.options import RunnerReferences
 from pytest_torchguard.model import Finding
 from pytest_torchguard.plugin.guard import Guard, RunningTest
 from pytest_torchguard.policy.settings import MarkOptions
@@ -46,32 +48,36 @@ class LeakGuard:
 
 class _Checks:
     def __init__(self, guard: Guard, test: RunningTest, marks: MarkOptions) -> None:
-        self._monitor = guard.monitor
+        self._scopes = guard.scopes
         self._policy = guard.policy
         self._test = test
-        self._options = guard.check_options(marks, RunnerReferences())
+        self._options = guard.options_inside_test(marks)
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
-        with self._monitor.inner_scope() as scope:
+        with self._scopes.inner() as scope:
             yield
-            self._report(self._monitor.check(scope, self._options))
+            self._report(check(self._scopes, scope, self._options))
 
     def assert_steady(self, function: Callable[[], object], warmup: int, repeats: int) -> None:
-        self._report(check_growth(self._monitor, function, warmup, repeats, self._options))
+        self._report(check_growth(self._scopes, function, warmup, repeats, self._options))
 
     def findings(self) -> list[Finding]:
-        self._monitor.poll()
+        self._scopes.poll()
         test = self._test
         # Leave out what function fixtures created: at the real end of the test they are torn down first.
-        tracked = [item for item in self._monitor.tracked_by(test.scope.owner) if item not in test.from_setup]
-        findings = self._monitor.preview(tracked, self._options)
-        return [finding for finding in findings if finding.severity in ("fail", "warn")]
+        own = [scope for scope in dict.fromkeys(self._scopes.entered) if scope.owner == test.scope.owner]
+        tracked = [item for scope in own for item in scope.tracked if item not in test.from_setup]
+        findings = [each.finding for each in preview(self._scopes, tracked, self._options)]
+        return [finding for finding in findings if finding.severity != "note" and not self._policy.accepts(finding)]
 
-    def _report(self, findings: list[Finding]) -> None:
-        findings = [self._policy.conclude(finding) for finding in findings]
-        failing = [finding for finding in findings if self._policy.fails(finding)]
-        self._test.findings += [finding for finding in findings if finding not in failing]
-        self._test.raised_findings += failing
+    def _report(self, reported: list[Reported]) -> None:
+        failing = []
+        for each in reported:
+            if self._policy.fails(finding := self._policy.conclude(each.finding)):
+                failing.append(finding := replace(finding, raised=True))
+            self._test.found_inside.append(each._replace(finding=finding))
+            for part in each.parts if self._policy.settings.cleanup else ():
+                part.creation.scope = self._test.scope  # it is undone only after the test, which may still use it
         if failing:
             pytest.fail(messages(failing, self._policy.settings), pytrace=False)

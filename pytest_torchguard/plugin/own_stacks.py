@@ -14,13 +14,12 @@ import pytest
 
 from pytest_torchguard.plugin.internals import before_timeout_fires
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.shutdown.linux import has_default_action
-from pytest_torchguard.shutdown.mailbox import Mailbox
 from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.patching import Patches
-from pytest_torchguard.system.polling import wait_until
 from pytest_torchguard.system.source_files import RawFrame
-from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.unmocked import unmocked, wait_until
+from pytest_torchguard.watcher.linux import has_default_action
 
 _SECONDS_FOR_THE_WATCHER = 15
 
@@ -97,7 +96,7 @@ def _dump_at_sigterm(mailbox: Mailbox) -> None:
     """SIGTERM to the whole process group ends this process before the watcher could read anything."""
     if has_default_action(signal.SIGTERM):
         # With `chain`, the signal then ends the process as usual. A handler that a test sets replaces this one.
-        faulthandler.register(signal.SIGTERM, mailbox.open_to_append("stacks at sigterm"), chain=True)
+        faulthandler.register(signal.SIGTERM, mailbox.log("stacks at sigterm").open(), chain=True)
         os.register_at_fork(after_in_child=_do_not_dump)
 
 

@@ -1,13 +1,9 @@
 """Telling the watcher how far each test has come, so that it can report on a process that is killed."""
 
-import os
-from pickle import dumps
-
 import pytest
 
-from pytest_torchguard.model import TestOutcome, TestRecord
-from pytest_torchguard.shutdown.mailbox import Mailbox, error_line
-from pytest_torchguard.system.unmocked import OwnDescriptor, unmocked
+from pytest_torchguard.model import TestOutcome, TestRecord, error_line
+from pytest_torchguard.system.log import Mailbox
 
 #: If a test's phases end differently, the outcome that is later in this list counts.
 _OUTCOMES: list[TestOutcome] = ["running", "skipped", "passed", "error", "failed"]
@@ -17,9 +13,8 @@ class ProgressLog:
     """Posts a record when each test starts, and when it has finished."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        # Kept open: that is quicker, and works also when a test has used up all descriptors.
-        self._file = OwnDescriptor(mailbox.file("tests"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._log = mailbox.log("tests")
+        self._log.keep_open()
         self._running: dict[str, TestRecord] = {}
         self._guarded = False
 
@@ -53,12 +48,8 @@ class ProgressLog:
 
     def _post(self, record: TestRecord) -> None:
         # Not the record itself: to pickle a class takes an import, and a test may have emptied `sys.modules`.
-        fields = tuple(vars(record).values())
         try:
-            if self._file.size() is None:  # a test has closed it
-                self._mailbox.post("tests", fields)
-            else:
-                unmocked.write(self._file.fd, dumps(fields))
+            self._log.append(tuple(vars(record).values()))
         except OSError:
             pass  # the disk is full
 

@@ -9,8 +9,8 @@ from pathlib import PurePath
 
 import pytest
 
-from pytest_torchguard.blame.heap import is_a
 from pytest_torchguard.blame.options import RunnerReferences
+from pytest_torchguard.heap.handles import is_a
 from pytest_torchguard.plugin import internals
 from pytest_torchguard.system.exceptions import chain_of, clear_locals
 

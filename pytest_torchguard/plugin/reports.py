@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import Finding, printable
 from pytest_torchguard.policy.policy import Policy
-from pytest_torchguard.report.message import headline, messages, printable
+from pytest_torchguard.report.message import headline, messages
 from pytest_torchguard.system.faults import Faults
 
 

@@ -1,28 +1,29 @@
 """Gathering what the tests' processes found, in the process that reports: the only one, or xdist's controller."""
 
+from __future__ import annotations
+
 import base64
-import collections
 import contextlib
 import pickle
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Owner, Run, Sample
+from pytest_torchguard.model import Fault, Finding, Run, Sample
 from pytest_torchguard.plugin.options import flags_given
 from pytest_torchguard.plugin.watching import WatcherLink
-from pytest_torchguard.policy.entries import Entry, owner_key
 from pytest_torchguard.policy.policy import Policy
-from pytest_torchguard.policy.staleness import RunCoverage, Suite
 from pytest_torchguard.report.files import write_reports
-from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.message import titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
-from pytest_torchguard.system import open_backend
+from pytest_torchguard.system.backend import open_backend
 from pytest_torchguard.system.faults import Faults
+
+if TYPE_CHECKING:
+    from pytest_torchguard.policy.staleness import RunCoverage, Suite
 
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -48,7 +49,6 @@ class SessionPayload:
     faults: dict[str, Fault] = field(default_factory=dict)
     fixtures_checked: set[str] = field(default_factory=set)
     suite: Suite | None = None
-    outdated: set[Entry] = field(default_factory=set)
     unchecked: set[str] = field(default_factory=set)
 
 
@@ -65,41 +65,6 @@ def decode(text: str) -> Any:
     return _CLEAN if text == _CLEAN_TEXT else pickle.loads(base64.b64decode(text))
 
 
-class CollectedTests:
-    """What the suite consists of, selected or not. The baseline needs it to tell a stale entry."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self._cases: dict[str, set[str]] = collections.defaultdict(set)
-        self._members: dict[str, set[str]] = collections.defaultdict(set)
-        self._incomplete = False
-
-    @pytest.hookimpl(wrapper=True, trylast=True)  # inside --lf's filter
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        self._incomplete |= not report.passed
-        for node in report.result if isinstance(collector, (pytest.File, pytest.Class)) else ():
-            name = owner_key(Owner("test", node.nodeid))
-            self._members[collector.nodeid].add(name.rpartition("::")[2])
-            if isinstance(node, pytest.Item):
-                self._cases[name].add(node.nodeid)
-        return report
-
-    def suite(self) -> Suite:
-        config = self._config
-        asked = {(config.invocation_params.dir / arg).resolve() for arg in config.args}
-        suite = {(config.rootpath / path).resolve() for path in config.getini("testpaths")}
-        everything = config.rootpath.resolve() in asked or bool(suite and suite <= asked)
-        narrowed = any(config.getoption(name, None) for name in ("lf", "ignore", "ignore_glob"))
-        return Suite(
-            cases={name: len(cases) for name, cases in self._cases.items()},
-            members=dict(self._members),
-            is_whole=everything and not narrowed and not self._incomplete,
-        )
-
-
 class Results:
     def __init__(
         self, config: pytest.Config, policy: Policy, watcher: WatcherLink, own_payload: Callable[[], SessionPayload]
@@ -110,7 +75,11 @@ class Results:
         self._watcher = watcher
         self._own_payload = own_payload
         self._faults = Faults()
-        self._coverage = RunCoverage() if policy.baseline else None
+        self._coverage: RunCoverage | None = None
+        if policy.baseline:
+            from pytest_torchguard.policy import staleness
+
+            self._coverage = staleness.RunCoverage()
         self._guarded_tests: dict[str, None] = {}  # a large set takes four times the memory
         self._identities: set[tuple[object, ...]] = set()
         #: The failures that came too late for any test's report, as when -x ends the run inside a module.
@@ -125,8 +94,6 @@ class Results:
         for finding in new:
             self._identities.add(finding.identity)
             self._run.add(finding)
-            if finding.severity == "note" and self._coverage and self._policy.baseline:
-                self._coverage.outdated |= self._policy.baseline.outdated_by([finding])
             self._watcher.send_finding(finding)
         return new
 
@@ -136,7 +103,6 @@ class Results:
         self._run.unchecked |= payload.unchecked
         if self._coverage:
             self._coverage.fixtures_checked |= payload.fixtures_checked
-            self._coverage.outdated |= payload.outdated
             self._coverage.suite = payload.suite or self._coverage.suite
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -195,6 +161,11 @@ class Results:
         with self._faults.contained("exit"):
             self._watcher.send_run(run, self._coverage)
 
+    def _annotations(self) -> list[str]:
+        from pytest_torchguard.report.github import annotation_lines
+
+        return list(annotation_lines(self._run.findings, self._settings))
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         run, lines = self._run, []
         if not run.guarded:
@@ -206,7 +177,7 @@ class Results:
             with self._faults.contained("the summary"):
                 lines += [*titled_messages(self._unshown, self._settings), *summary(run, self._settings)]
             with self._faults.contained("annotations"):
-                lines += annotation_lines(run.findings, self._settings)
+                lines += self._annotations() if run.findings else ()
             lines += fault_lines(run.faults, self._settings)
             with self._faults.contained("the summary"), contextlib.closing(open_backend()) as backend:
                 if backend.blind_spots:

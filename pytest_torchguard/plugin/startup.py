@@ -7,10 +7,9 @@ import pytest
 
 from pytest_torchguard.plugin import watching
 from pytest_torchguard.plugin.configuration import read_settings
-from pytest_torchguard.plugin.replaying import neutralise
 from pytest_torchguard.policy.rules import BadInput
-from pytest_torchguard.shutdown.launch import watch_this_run
-from pytest_torchguard.shutdown.mailbox import MAILBOX_VARIABLE, Mailbox
+from pytest_torchguard.system.log import MAILBOX_VARIABLE, Mailbox
+from pytest_torchguard.watcher.launch import watch_this_run
 
 
 class Start(NamedTuple):
@@ -25,7 +24,9 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
     options = config.known_args_namespace
     if path := os.environ.pop(MAILBOX_VARIABLE, None):
         mailbox = Mailbox(path)
-        if replaying := mailbox.last("request") is not None:
+        if replaying := mailbox.has("request"):
+            from pytest_torchguard.plugin.replaying import neutralise
+
             neutralise(options)
         return Start(mailbox, replaying=replaying)
     try:

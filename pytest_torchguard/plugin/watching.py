@@ -1,29 +1,34 @@
 """Putting the run, and each xdist worker, under a watcher."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import shlex
 import sys
 import traceback
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_torchguard.blame.monitor import Monitor
+from pytest_torchguard.blame.scopes import Scopes
+from pytest_torchguard.exit.recorder import EvidenceCollector, install_exit_hooks
+from pytest_torchguard.exit.records import ExitManifest, FinishedRun
 from pytest_torchguard.model import Finding, Run
 from pytest_torchguard.plugin.internals import extend_worker_exit_time
+from pytest_torchguard.plugin.invocation import files_of, run_info
 from pytest_torchguard.plugin.own_stacks import OwnStacks
 from pytest_torchguard.plugin.progress import ProgressLog
-from pytest_torchguard.plugin.replaying import Replaying, files_of, run_info
 from pytest_torchguard.policy.settings import MarkOptions, Settings
-from pytest_torchguard.policy.staleness import RunCoverage
-from pytest_torchguard.shutdown.evidence import EvidenceCollector
-from pytest_torchguard.shutdown.exit_hooks import install_exit_hooks
-from pytest_torchguard.shutdown.launch import worker_command
-from pytest_torchguard.shutdown.mailbox import ExitManifest, FinishedRun, Mailbox
 from pytest_torchguard.system import linux
 from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.watcher.launch import worker_command
+
+if TYPE_CHECKING:
+    from pytest_torchguard.plugin.replaying import Replaying
+    from pytest_torchguard.policy.staleness import RunCoverage
 
 _SECONDS_TO_END_A_HANG = 15
 _RUNS_NO_TESTS = ("collectonly", "help", "version", "showfixtures", "show_fixtures_per_test", "markers")
@@ -67,15 +72,17 @@ class WatcherLink:
         self.unwatched = unwatched
         #: The watcher's pid. It adopts the orphans of the tests.
         self.pid = os.getppid() if mailbox else None
-        request = mailbox.last("request") if mailbox else None
-        self._replaying = Replaying(request) if request else None
+        self._replaying: Replaying | None = None
         self._is_worker = hasattr(config, "workerinput")
         self._evidence: EvidenceCollector | None = None
         self._guarded: Mapping[pytest.Item, MarkOptions] = {}
         self._any_guarded_ran = False
         self._log: ProgressLog | None = None
         self._manifest: ExitManifest | None = None
-        if self._replaying:
+        if mailbox and (request := mailbox.last("request")):
+            from pytest_torchguard.plugin import replaying
+
+            self._replaying = replaying.Replaying(request)
             config.pluginmanager.register(self._replaying)
         elif mailbox and not self._is_worker:
             with faults.contained("exit"):
@@ -110,9 +117,9 @@ class WatcherLink:
         self.unwatched = "" if len(local) == len(specs) else "an xdist worker is remote"
         self._start_log()
 
-    def gather_evidence(self, monitor: Monitor) -> None:
+    def gather_evidence(self, scopes: Scopes) -> None:
         if self._mailbox:
-            self._evidence = EvidenceCollector(monitor)
+            self._evidence = EvidenceCollector(scopes)
 
     def set_guarded_tests(self, guarded: Mapping[pytest.Item, MarkOptions]) -> None:
         self._guarded = guarded
@@ -160,21 +167,20 @@ class WatcherLink:
         result = yield
         # A worker can't know whether another has run a guarded test.
         if self._mailbox and (self._any_guarded_ran or self._replaying or (self._guarded and self._is_worker)):
-            self._manifest = self._make_manifest(session, self._mailbox)
+            self._manifest = self._make_manifest(session)
         return result
 
-    def _make_manifest(self, session: pytest.Session, mailbox: Mailbox) -> ExitManifest:
+    def _make_manifest(self, session: pytest.Session) -> ExitManifest:
         manifest = ExitManifest(0, self._settings.exit_timeout)
         if not self._config.pluginmanager.has_plugin("dsession"):  # xdist's controller only hears of tests
-            manifest.tests, manifest.files = mailbox.tests(), files_of(session.items)
+            manifest.files = files_of(session.items)
         if replaying := self._replaying:
-            manifest.files, manifest.uncollected = replaying.files, replaying.uncollected
             manifest.timeout = min(manifest.timeout, replaying.request.exit_timeout or manifest.timeout)
         if self._evidence:
             for item, options in self._guarded.items():
-                if options.isolate and item.nodeid in manifest.tests:
+                if options.isolate:
                     manifest.isolated.append(item.nodeid)
-                if rules := tuple(rule for rule in options.allow if rule.kind in ("exit", "*")):
+                if options.allow and (rules := tuple(rule for rule in options.allow if rule.kind in ("exit", "*"))):
                     manifest.allow[item.nodeid] = rules
             with self._faults.contained("exit"):
                 self._evidence.add_to(manifest)
@@ -182,6 +188,8 @@ class WatcherLink:
 
     def finish(self, status: int) -> None:
         if self._mailbox and self._manifest:
+            if self._replaying:
+                self._post("collected", self._replaying.collected)
             self._manifest.status = 0 if self._is_worker else status & 0xFF
             with contextlib.suppress(OSError):
                 sys.stdout.flush()  # after `pytest | head` this fails, and pytest will choose another status

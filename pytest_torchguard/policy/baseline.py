@@ -1,8 +1,8 @@
 """The baseline file: the findings that a suite has decided to live with."""
 
-import codecs
 import collections
 import functools
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.model import Finding
 from pytest_torchguard.policy.entries import ANYONE, KEPT_BY, THROUGH, Entry, owner_key
 from pytest_torchguard.policy.rules import BadInput, did_you_mean
 from pytest_torchguard.system.files import write_atomically
@@ -29,12 +29,9 @@ class Baseline:
     opening: tuple[str, ...] = (_COLUMNS,)
     closing: tuple[str, ...] = ()
     newline: str = "\n"
-    format: int = FORMAT
 
     def accepts(self, finding: Finding) -> bool:
         entries = self.matching(finding)
-        if finding.first_owner and self.format == 1:  # the release that wrote it may have blamed the test
-            entries += self._matching(finding, finding.first_owner)
         if any(not entry.is_for_cache for entry in entries):
             return True
         slots = finding.cache_slots
@@ -42,13 +39,7 @@ class Baseline:
 
     def matching(self, finding: Finding) -> list[Entry]:
         """The entries that the finding shows to be still needed."""
-        return self._matching(finding, finding.owner)
-
-    def outdated_by(self, unblamed: Iterable[Finding]) -> set[Entry]:
-        """The entries for what failed in the release that wrote format 1, and is still there, but no longer fails."""
-        return {entry for finding in unblamed for entry in self.matching(finding)} if self.format == 1 else set()
-
-    def _matching(self, finding: Finding, owner: Owner) -> list[Entry]:
+        owner = finding.owner
         names = ANYONE, _last_name(owner_key(owner))
         entries = [entry for name in names for entry in self._index.get((finding.kind, name), ())]
         return [entry for entry in entries if entry.has_owner(owner) and _covers(entry, finding)]
@@ -73,11 +64,9 @@ class Baseline:
         self.entries = {**dict.fromkeys(add, ((), "")), **kept}
         self.closing = (*orphaned, *self.closing)
         vars(self).pop("_index", None)
-        if any(entry.detail for entry in self.entries):
-            self.format = FORMAT
 
     def write(self, path: Path) -> None:
-        lines = [*self.opening, f"torchguard baseline, format {self.format}"]
+        lines = [*self.opening, f"torchguard baseline, format {FORMAT}"]
         for entry, (above, after) in sorted(self.entries.items()):
             lines += [*above, f"{entry}  {after}".rstrip()]
         write_atomically(path, self.newline.join([*lines, *self.closing, ""]))
@@ -99,9 +88,8 @@ def read_baseline(path: Path) -> Baseline:
         data = path.read_bytes()
     except OSError as error:
         raise BadInput(f"{path}: can't read the baseline: {error.strerror}") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a BOM
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}:{line}: the baseline is not UTF-8 text. Save it as UTF-8.") from None
@@ -109,6 +97,7 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def parse_baseline(text: str, name: str) -> Baseline:
+    """Format 1 is format 2 without the fifth column, so both give the same entries."""
     baseline = Baseline(newline="\r\n" if "\r\n" in text else "\n")
     entries = baseline.entries
     comments: list[str] = []
@@ -130,7 +119,6 @@ def parse_baseline(text: str, name: str) -> Baseline:
                 raise BadInput(f"{name}:{number}: format {header[1]} needs a newer pytest-torchguard.")
             if not versioned:  # a later one is where two files were joined
                 baseline.opening, comments, versioned = (*comments, *filter(None, [after])), [], True
-            baseline.format = min(baseline.format, int(header[1]))
             continue
         if not versioned:
             raise BadInput(f"{name}:{number}: a baseline begins with 'torchguard baseline, format {FORMAT}'.")

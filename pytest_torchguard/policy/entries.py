@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     kind: str
     file: str
     function: str
-    #: "kept by SLOT" for a cache, or "through PACKAGE" if an installed package made the resource. New in format 2.
+    #: "kept by SLOT" for a cache, or "through PACKAGE" if an installed package made the resource.
     detail: str = ""
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
         if finding.origin is None and finding.subject == "device_memory" and self.owner != ANYONE:
             return True  # some allocators record no stacks, and the entry may come from one that does
         if finding.origin is None or finding.kind == "exit":
-            return self.file == NO_FILE and finding.subject in (self.function, "")  # see `Monitor.excused`
+            return self.file == NO_FILE and finding.subject == self.function
         inner, (origin, *outer) = _split_at_origin(finding)
         if self._is_at(origin):
             return True

@@ -3,14 +3,15 @@
 import difflib
 import glob
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import Finding, Frame, Ruling
 
 _RULE = re.compile(r"([^:@]*)([:@]?)(.*)", re.DOTALL)
+_ACTIONS: Final = "allow", "fail", "warn"
 
 
 class BadInput(Exception):
@@ -34,16 +35,32 @@ class Rule(NamedTuple):
     def __str__(self) -> str:
         return self.kind + (f":{self.name}" if self.name else f"@{self.file}" if self.file else "")
 
-    def matches(self, finding: Finding, root: str) -> bool:
-        if self.kind not in ("*", finding.kind):
+    def matches(self, kind: str, names: Collection[str], stack: Sequence[Frame], root: str) -> bool:
+        if self.kind not in ("*", kind):
             return False
         if self.name is not None:
-            return any(name == self.name or fnmatchcase(name, self.name) for name in finding.names)
+            return any(name == self.name or fnmatchcase(name, self.name) for name in names)
         if self.file is not None:
             # Frames are stored relative. The full path lets `*/tests/*` match at the root as well.
-            paths = (path for frame in finding.stack for path in (frame.file, f"{root}/{frame.file}"))
+            paths = (path for frame in stack for path in (frame.file, f"{root}/{frame.file}"))
             return any(fnmatchcase(path, self.file) for path in paths)
         return True
+
+
+class RuleSet(NamedTuple):
+    """All the rules for one owner. Allow beats fail, and fail beats warn."""
+
+    root: str
+    allow: tuple[Rule, ...] = ()
+    fail: tuple[Rule, ...] = ()
+    warn: tuple[Rule, ...] = ()
+
+    def ruling(self, kind: str, names: Collection[str], stack: Sequence[Frame]) -> Ruling | None:
+        for action in _ACTIONS:
+            for rule in getattr(self, action):
+                if rule.matches(kind, names, stack, self.root):
+                    return Ruling(action, str(rule), rule.reason)
+        return None
 
 
 def parse_rule(text: str, place: str, reason: str | None = None) -> Rule:
@@ -60,8 +77,8 @@ def parse_rule(text: str, place: str, reason: str | None = None) -> Rule:
     if re.search(r"\s#", pattern):
         raise BadInput(f"{problem} a comment needs a line of its own.")
     rule = Rule(kind, pattern if separator == ":" else None, pattern if separator == "@" else None, reason, place)
-    if kind != "*" and not KINDS[kind].takes_project_names:
-        check_name(rule, KINDS[kind].check_names)
+    if kind != "*" and rule.name and not KINDS[kind].takes_project_names:
+        check_name(rule, KINDS[kind].check_names())
     return rule
 
 

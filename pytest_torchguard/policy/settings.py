@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.policy.rules import BadInput, Rule
+from pytest_torchguard.model import JUnitFile
+from pytest_torchguard.policy.rules import BadInput, Rule, RuleSet
 from pytest_torchguard.system.ranks import WorldRank
 
 
@@ -40,6 +41,24 @@ class Settings(NamedTuple):
         """The kinds that a bare rule in the ini file switches off."""
         bare = {rule.kind for rule in self.allow if rule.name is None and rule.file is None}
         return frozenset(KINDS if "*" in bare else bare)
+
+    def rules(self, of_marks: tuple[Rule, ...] = ()) -> RuleSet:
+        return RuleSet(self.root.as_posix(), of_marks + self.allow, self.fail, self.warn)
+
+
+class RunInfo(NamedTuple):
+    """How the run was started. That is needed to replay tests and to amend the reports."""
+
+    settings: Settings
+    cwd: Path
+    #: What follows the interpreter in the command that starts pytest as it was started, such as `-m pytest`.
+    launcher: list[str]
+    args: list[str]
+    #: `args` without those that select tests or write reports.
+    options: list[str]
+    ini_file: Path | None
+    junit: JUnitFile | None
+    last_failed: Path | None
 
 
 class MarkOptions(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_torchguard.model import Finding, Owner
-from pytest_torchguard.policy.baseline import FORMAT, Baseline
+from pytest_torchguard.policy.baseline import Baseline
 from pytest_torchguard.policy.entries import ANYONE, Entry, cache_entries, owner_entry, owner_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.shared_baseline import stale_in_every_rank, updating
@@ -34,8 +34,6 @@ class RunCoverage:
     #: For each test function, the node ids that were guarded and passed on their own account.
     passed: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
     fixtures_checked: set[str] = field(default_factory=set)
-    #: See `Baseline.outdated_by`. These are not stale, or an upgrade would fail a strict run. An update drops them.
-    outdated: set[Entry] = field(default_factory=set)
 
     def add_passed(self, nodeid: str) -> None:
         self.passed[owner_key(Owner("test", nodeid))].add(nodeid)
@@ -82,15 +80,12 @@ class RunCoverage:
             for entry in baseline.entries
             if entry.kind in checked and (entry.owner in ran or self.has_vanished(entry, settings.root))
         }
-        unneeded = list(judged - used if settings.update_baseline else judged - used - self.outdated)
+        unneeded = list(judged - used)
         if settings.rank and settings.baseline:
             unneeded = stale_in_every_rank(unneeded, checked, settings.baseline, settings.rank)
         if not (settings.update_baseline and settings.baseline):
             return sorted(map(str, unneeded))
         with updating(settings.baseline) as latest:
-            # Format 1 marks entries that an older release wrote, so keep it while some of them are unconfirmed.
-            if all(entry in used or entry in unneeded or entry.kind == "exit" for entry in baseline.entries):
-                latest.format = FORMAT
             latest.update((), unneeded)
             _add(latest, [finding for finding in findings if finding.accepted_by in ("update", "baseline")])
         return []

@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import Finding, printable
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.message import printable
 
 
 def _data(text: str) -> str:

@@ -13,7 +13,7 @@ from pytest_torchguard.report.summary import totals
 _SERIES = {kind.name: kind.timeline_title for kind in KINDS.values() if kind.timeline_title}
 
 
-def render_html(run: Run, settings: Settings) -> str:
+def render(run: Run, settings: Settings) -> str:
     shown = [*run.findings, *run.notes]
     indexes = {finding.identity: index for index, finding in enumerate(shown)}
     workers: dict[str, dict[str, Any]] = {}

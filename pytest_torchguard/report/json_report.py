@@ -3,16 +3,15 @@
 import contextlib
 import json
 import platform
+from importlib import metadata
 
-from pytest_torchguard.model import Run, to_plain
+from pytest_torchguard.model import Finding, Run
 from pytest_torchguard.policy.settings import Settings
 
 FORMAT = 1
 
 
 def _versions() -> dict[str, str]:
-    from importlib import metadata  # imported here, because it takes 2 MB in a watcher that may never need it
-
     versions = {"python": platform.python_version()}
     for name in "pytest-torchguard", "pytest", "torch":
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -20,15 +19,34 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def render_json(run: Run, settings: Settings) -> str:
+def _plain(finding: Finding) -> dict[str, object]:
+    return {
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "owner": finding.owner._asdict(),
+        "origin": finding.origin and finding.origin._asdict(),
+        "summary": finding.summary,
+        "subject": finding.subject,
+        "stack": [frame._asdict() for frame in finding.stack],
+        "resources": [resource._asdict() for resource in finding.resources],
+        "holder": finding.holder,
+        "filled_at": finding.filled_at and finding.filled_at._asdict(),
+        "details": dict(finding.details),
+        "reason": finding.reason,
+        "fix": finding.fix,
+        "processes": [process._asdict() for process in finding.processes],
+    }
+
+
+def render(run: Run, settings: Settings) -> str:
     report = {
         "format": FORMAT,
         "complete": run.complete,
         "report_only": settings.report_only,
         "guarded": run.guarded,
         "exit": run.exit,
-        "findings": [to_plain(finding) for finding in run.findings],
-        "notes": [to_plain(note) for note in run.notes],
+        "findings": [_plain(finding) for finding in run.findings],
+        "notes": [_plain(note) for note in run.notes],
         "stale": run.stale,
         "switched_off": {check: fault.message for check, fault in run.faults.items()},
         "versions": _versions(),

@@ -2,24 +2,17 @@
 
 import json
 import linecache
-import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding, Frame
+from pytest_torchguard.model import Finding, Frame, printable
 from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
 
 _INDENT = " " * 14
 _WIDTH = 100
-_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # compiled only when a run needs it
-
-
-def printable(text: str) -> str:
-    """Names from tests must not move the cursor, or begin a line that CI takes for a command."""
-    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def headline(finding: Finding) -> str:

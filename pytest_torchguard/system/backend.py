@@ -1,6 +1,14 @@
 """What the trackers need to know from the operating system."""
 
-from typing import Any, NamedTuple, Protocol
+import errno
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from pytest_torchguard.system.unmocked import OwnDescriptor
+
+T = TypeVar("T")
 
 #: The target of a shared memory segment's descriptor, where the system does not tell its name.
 UNNAMED_SEGMENT = "anon_inode:[shared memory]"
@@ -13,9 +21,30 @@ class ProcessInfo(NamedTuple):
     parent: int
 
 
+class SpareDescriptor:
+    """Kept so that the plugin can still open a file after a test has used up every descriptor."""
+
+    def __init__(self, path: str = os.devnull) -> None:
+        self._path = path
+        self.kept = OwnDescriptor(path)
+
+    def lend_to(self, call: Callable[..., T], *args: object) -> T:
+        try:
+            return call(*args)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+        self.kept.close()
+        try:
+            return call(*args)
+        finally:
+            self.kept = OwnDescriptor(self._path)
+
+
 class Backend(Protocol):
     #: What this back end cannot see, for the header. Empty if it sees everything.
     blind_spots: str
+    spare: SpareDescriptor
 
     def count_descriptors(self) -> int: ...
 
@@ -39,6 +68,9 @@ class Backend(Protocol):
 
     def command(self, pid: int) -> str: ...
 
+    def is_on_a_core(self, native_id: int | None) -> bool:
+        """Whether this thread of ours runs right now, or would if a core were free. False if the system can't tell."""
+
     def now(self) -> tuple[float, float]:
         """The earliest and the latest start time that a process beginning now could show."""
 
@@ -55,6 +87,21 @@ class Backend(Protocol):
         """This process's address ranges, as lines of /proc/self/maps. Empty if the system does not tell."""
 
     def close(self) -> None: ...
+
+
+def open_backend() -> Backend:
+    # Only one of these is ever needed, and the last two import psutil, which is slow.
+    from pytest_torchguard.system import linux
+
+    if linux.available():
+        return linux.Linux()
+    if sys.platform == "win32":
+        from pytest_torchguard.system.windows import Windows
+
+        return Windows()
+    from pytest_torchguard.system.portable import Portable
+
+    return Portable()
 
 
 def is_running(system: Backend, pid: int) -> bool:

@@ -41,6 +41,7 @@ class ErrorHooks:
     def __init__(self, patches: Patches, is_checking: Callable[[], bool]) -> None:
         self._is_checking = is_checking
         self._listener: Callable[[Any, str], bool] | None = None
+        # Python looks both hooks up for each error (cpython Python/errors.c, Lib/threading.py).
         for name, (module, where) in _HOOKS.items():
             patches.set(module, name, self._hook(getattr(module, name), where))
 

@@ -11,7 +11,7 @@ from pytest_torchguard.system.faults import ExplainedFault, Faults
 from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.unmocked import unmocked
 
-CHECK = "import tracking"
+_CHECK = "import tracking"
 #: The standard package, and the copy of it that `datasets` uses.
 MULTIPROCESSING = ("multiprocessing", "multiprocess")
 
@@ -49,17 +49,19 @@ class Imports:
         hooks on those steps leave no frame on the stack to shift a module's warnings or lengthen its tracebacks.
         An import that finds nothing, as libraries try on every call, begins nothing.
         """
+        # `_find_and_load` takes these steps, and finds both by name (cpython Lib/importlib/_bootstrap.py).
         bootstrap = sys.modules["_frozen_importlib"]
         self._patches.after(
-            CHECK, bootstrap, "_find_spec", functools.partial(self._looked_for, bootstrap._module_locks)
+            _CHECK, bootstrap, "_find_spec", functools.partial(self._looked_for, bootstrap._module_locks)
         )
         for name in _LOCK_MANAGERS:
             if manager := getattr(bootstrap, name, None):
-                self._patches.after(CHECK, manager, "__exit__", self._unlocked)
+                self._patches.after(_CHECK, manager, "__exit__", self._unlocked)
         # Those steps are private to the interpreter, so try the hooks before relying on them.
         probe = _Probe()
         self._begin = probe.begin
-        probe.run()
+        with self._faults.contained(_CHECK):
+            probe.run()
         self._begin = begin
 
     def _looked_for(self, locks: Container[str], spec: ModuleSpec | None, name: str, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +82,7 @@ class Imports:
 
     def catch_up(self) -> None:
         """The fallback for an interpreter whose import lock could not be hooked."""
-        if CHECK in self._faults:
+        if _CHECK in self._faults:
             for name in list(self._waiting):
                 self._announce(name)
 

@@ -1,17 +1,15 @@
 """The fast back end, which reads /proc."""
 
-import errno
+import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from pytest_torchguard.system.backend import ProcessInfo
+from pytest_torchguard.system.backend import ProcessInfo, SpareDescriptor
 from pytest_torchguard.system.faults import IgnoreOSError
 from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
 
-T = TypeVar("T")
 FD_FOLDER = "/proc/self/fd"
 _SIZES_FILE = "/proc/self/statm"
 
@@ -30,31 +28,19 @@ class Linux:
         self._children_file = f"/proc/self/task/{unmocked.getpid()}/children"
         # Every poll reads these three. Keeping them open halves its cost.
         self._children = OwnDescriptor(self._children_file)
-        self._spare = OwnDescriptor(FD_FOLDER)
+        self.spare = SpareDescriptor(FD_FOLDER)
         self._sizes = OwnDescriptor(_SIZES_FILE)
+        self._read = self.spare.lend_to
         #: False once a test has closed our descriptors. Their numbers may then stand for other files.
         self._intact = True
 
     def close(self) -> None:
         self._children.close()
-        self._spare.close()
+        self.spare.kept.close()
         self._sizes.close()
 
-    def _read(self, reader: Callable[[str], T], path: str) -> T:
-        try:
-            return reader(path)
-        except OSError as error:
-            if error.errno != errno.EMFILE:
-                raise
-        # A test has used up every descriptor, so give up our spare one for a moment.
-        self._spare.close()
-        try:
-            return reader(path)
-        finally:
-            self._spare = OwnDescriptor(FD_FOLDER)
-
     def count_descriptors(self) -> int:
-        size = self._spare.size()
+        size = self.spare.kept.size()
         if size is None:
             self._intact = False
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
@@ -73,11 +59,9 @@ class Linux:
         pass
 
     def children(self) -> list[int]:
-        try:
+        with contextlib.suppress(OSError):  # a test has closed it
             if self._intact and not unmocked.pread(self._children.fd, 1, 0):
                 return []
-        except OSError:
-            pass  # a test has closed it
         return list(map(int, self._read(read_file, self._children_file).split()))
 
     def children_of(self, pid: int) -> list[int]:
@@ -101,6 +85,10 @@ class Linux:
     def command(self, pid: int) -> str:
         line = self._process_file(pid, "cmdline") or self._process_file(pid, "comm")
         return line.replace(b"\0", b" ").decode(errors="replace").strip()
+
+    def is_on_a_core(self, native_id: int | None) -> bool:
+        state = self._process_file(unmocked.getpid(), f"task/{native_id}/stat").rpartition(b")")[2]
+        return state.startswith(b" R")
 
     def now(self) -> tuple[float, float]:
         tick = int(unmocked.clock_gettime(self._clock) * self._ticks)

@@ -155,16 +155,19 @@ class Patches:
         self.wrap(target, name, make_wrapper)
 
     def notify(self, check: str, observer: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `observe`, while the patches are active."""
+        return self.observe(check, observer, *args, **kwargs) if self.active else None
+
+    def observe(self, check: str, observer: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Run a wrapper's own part, so that its faults never reach the caller, and the caller's own errors do."""
-        if self.active and check not in self._faults:
-            try:
-                return observer(*args, **kwargs)
-            except RecursionError:
-                pass  # the caller has used up the stack, and the next poll finds what we miss
-            except Exception as error:
-                if came_from_signal_handler(error):
-                    raise
-                self._faults.record(check, error)
+        try:
+            return None if check in self._faults else observer(*args, **kwargs)
+        except RecursionError:
+            pass  # the caller has used up the stack, and the next poll finds what we miss
+        except Exception as error:
+            if came_from_signal_handler(error):
+                raise
+            self._faults.record(check, error)
         return None
 
     def undo(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from pytest_torchguard.system.backend import UNNAMED_SEGMENT, ProcessInfo
+from pytest_torchguard.system.backend import UNNAMED_SEGMENT, ProcessInfo, SpareDescriptor
 from pytest_torchguard.system.unmocked import file_identity, unmocked
 
 # On Linux, psutil's start time is the boot time, cut to a second, plus whole clock ticks. Elsewhere it is exact
@@ -28,9 +28,10 @@ class Portable:
         self._me = psutil.Process()
         self._started = self._me.create_time()
         self._children: list[int] = []
+        self.spare = SpareDescriptor()
 
     def close(self) -> None:
-        pass
+        self.spare.kept.close()
 
     def count_descriptors(self) -> int:
         return self._me.num_fds()
@@ -100,6 +101,9 @@ class Portable:
                 return " ".join(process.cmdline())
             return process.name()
         return ""
+
+    def is_on_a_core(self, native_id: int | None) -> bool:
+        return False
 
     def now(self) -> tuple[float, float]:
         # Once the system's clock has been set, psutil shifts every start time. Our own shows by how much.

@@ -1,13 +1,16 @@
-"""Ending a process together with all that it has started."""
+"""Ending processes together with all that they have started. Pass only pids that the run is known to have started."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import os
+import re
+from collections.abc import Callable, Iterable
+
+import psutil
 
 from pytest_torchguard.model import counted
-from pytest_torchguard.system.polling import wait_until
+from pytest_torchguard.system.unmocked import wait_until
 
-#: How long a process gets to end after SIGTERM.
+#: How long a process gets to end after a signal.
 _SECONDS_TO_END = 2.0
 
 
@@ -17,25 +20,26 @@ class ProcessTree:
     psutil checks a process's start time before each signal, so a pid that was used again is never hit.
     """
 
-    def __init__(self, pid: int) -> None:
-        import psutil  # slow to import, and only clean-up needs it here
-
-        self._psutil = psutil
-        self._members: list[Any] = []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._members.append(psutil.Process(pid))
+    def __init__(self, pids: Iterable[int]) -> None:
+        self._roots: list[psutil.Process] = []
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                self._roots.append(psutil.Process(pid))
+        self._members = list(self._roots)
         self._add_descendants()
 
     def _add_descendants(self) -> None:
-        for member in self._running()[:1]:
-            with contextlib.suppress(self._psutil.NoSuchProcess):
-                self._members += [each for each in member.children(recursive=True) if each not in self._members]
+        for root in self._roots:
+            with contextlib.suppress(psutil.Error):
+                self._members += [each for each in root.children(recursive=True) if each not in self._members]
 
-    def _running(self) -> list[Any]:
+    def _running(self) -> list[psutil.Process]:
+        """Without those that clean up shared memory. They do that, and end by themselves, once the others are gone."""
         running = []
         for member in self._members:
-            with contextlib.suppress(self._psutil.NoSuchProcess):
-                if member.is_running() and member.status() != self._psutil.STATUS_ZOMBIE:
+            with contextlib.suppress(psutil.Error):
+                is_running = member.is_running() and member.status() != psutil.STATUS_ZOMBIE
+                if is_running and not cleans_up_shared_memory(member.cmdline()):
                     running.append(member)
         return running
 
@@ -45,14 +49,24 @@ class ProcessTree:
         if not running:
             return ""
         # SIGTERM first: a process that is killed can hold its device memory for minutes.
-        if self._all_end_after(self._psutil.Process.terminate):
+        if self._all_end_after(psutil.Process.terminate):
             return f"ended {counted(len(running), 'process')} by SIGTERM"
-        self._all_end_after(self._psutil.Process.kill)
+        self.kill()
         return f"ended {counted(len(running), 'process')} by SIGTERM and then SIGKILL"
 
-    def _all_end_after(self, send_signal: Callable[[Any], None]) -> bool:
+    def kill(self) -> None:
+        self._all_end_after(psutil.Process.kill)
+
+    def _all_end_after(self, send_signal: Callable[[psutil.Process], None]) -> bool:
         self._add_descendants()
         for member in self._running():
-            with contextlib.suppress(self._psutil.NoSuchProcess):
+            with contextlib.suppress(psutil.Error):
                 send_signal(member)
         return wait_until(lambda: not self._running(), _SECONDS_TO_END)
+
+
+def cleans_up_shared_memory(command: list[str]) -> bool:
+    """Whether this is the command line of multiprocessing's resource tracker, or of torch_shm_manager."""
+    code = command[command.index("-c") + 1 :] if "-c" in command else []
+    is_tracker = bool(code) and re.match(r"from [\w.]+\.resource_tracker import main", code[0]) is not None
+    return is_tracker or (bool(command) and os.path.basename(command[0]) == "torch_shm_manager")

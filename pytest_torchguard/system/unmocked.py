@@ -7,6 +7,7 @@ They leave the attributes of an object alone.
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from pytest_torchguard.system.faults import IgnoreOSError
 
@@ -80,11 +81,22 @@ def file_identity(fd: int) -> Identity | None:
     return None
 
 
+def wait_until(done: Callable[[], bool], seconds: float) -> bool:
+    """Returns whether it was done in time."""
+    deadline, pause = unmocked.monotonic() + seconds, 0.0002
+    while not done():
+        if unmocked.monotonic() >= deadline:
+            return False
+        unmocked.sleep(pause)
+        pause = min(2 * pause, 0.02)
+    return True
+
+
 class OwnDescriptor:
     """One that the plugin keeps open. A test may close it, and the number may then be someone else's."""
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
-        self.fd = unmocked.open(path, flags)
+        self.fd = unmocked.open(path, flags, 0o600)
         self._identity = file_identity(self.fd)
 
     def size(self) -> int | None:

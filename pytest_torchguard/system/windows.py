@@ -37,6 +37,7 @@ class Windows(Portable):
         self._noted: dict[int, _Child] = {}
 
     def close(self) -> None:
+        super().close()
         self._noted.clear()
 
     def count_descriptors(self) -> int:

@@ -1,1 +1,1 @@
-"""The machinery that every kind of leak uses. The kinds themselves are in `kinds/`."""
+"""The contracts of a kind, and nothing of any one kind. Start at `kind.py` and `tracked.py`."""

@@ -1,32 +1,33 @@
 """What every tracker is given: the OS, the patches, and the owner that is running right now."""
 
+import collections
 import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from pytest_torchguard.system import open_backend
+from pytest_torchguard.system.backend import open_backend
 from pytest_torchguard.system.exceptions import ErrorHooks
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import Imports
 from pytest_torchguard.system.patching import Patches
+from pytest_torchguard.system.processes import ProcessEvents
 from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.native import NativeDescriptors
 from pytest_torchguard.tracking.stacks import Stacks
 from pytest_torchguard.tracking.tracked import (
     UNOWNED,
     Composite,
     CompositeType,
     Creation,
-    Description,
     OwnerScope,
     Tracked,
 )
-from pytest_torchguard.tracking.writes import Writes
+
+T = TypeVar("T")
 
 
 class TrackingOptions(NamedTuple):
@@ -37,7 +38,7 @@ class TrackingOptions(NamedTuple):
     reaper: int | None = None
     #: Whether an ignored error that becomes a finding is kept from the test runner, which would show it again.
     hide_reported_errors: bool = True
-    #: Whether `Monitor.clean_up` undoes the leaks that checks have found.
+    #: Whether leaks are undone after their verdict.
     cleanup: bool = False
     #: How many bytes of host memory, or of temporary files, an owner may leave.
     size_threshold: int = 64 << 20
@@ -46,7 +47,7 @@ class TrackingOptions(NamedTuple):
 
 
 class TrackerContext:
-    def __init__(self, options: TrackingOptions, faults: Faults, composite_types: Iterable[CompositeType]) -> None:
+    def __init__(self, options: TrackingOptions, faults: Faults) -> None:
         self.options = options
         self.faults = faults
         self.sources = SourceFiles(options.root)
@@ -56,11 +57,16 @@ class TrackerContext:
         #: Whether a check is under way. Any garbage collection is then ours.
         self.checking = False
         self.error_hooks = ErrorHooks(self.patches, lambda: self.checking)
-        self.native = NativeDescriptors(self.patches)
+        self.processes = ProcessEvents(self.patches, self.imports)
+        self.stacks = Stacks(self.sources)
         #: What a tracker can't check in this process, through no fault. Each is a clause for the summary.
         self.unchecked: set[str] = set()
-        self.writes = Writes(self.patches)
-        #: Run when the monitor is closed.
+        #: The new resources that are not in their scopes yet. Any thread may call `add`.
+        self.added: collections.deque[Tracked] = collections.deque()
+        self.add = self.added.append
+        #: Each is called once, before the tests' own code runs again after a check.
+        self.after_check: list[Callable[[], None]] = []
+        #: Run when tracking stops.
         self.cleanups = contextlib.ExitStack()
         self.cleanups.callback(self.system.close)
         self.cleanups.callback(self.patches.undo)
@@ -72,10 +78,15 @@ class TrackerContext:
         self.on_switch: list[Callable[[OwnerScope], None]] = []
         #: Filled by the thread tracker.
         self.thread_creations: weakref.WeakKeyDictionary[threading.Thread, Creation] = weakref.WeakKeyDictionary()
-        #: The handles of the native objects that are known to be older than the running owner's resources.
-        self.old_native_objects: set[Hashable] = set()
-        self._stacks = Stacks(self.sources, composite_types)
         self._composites: dict[int, Composite] = {}
+        self._shared: dict[object, Any] = {}
+
+    def shared(self, make: "Callable[[TrackerContext], T]") -> T:
+        """The one instance of a class through which several trackers tell each other something."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        instance: T = self._shared[make]
+        return instance
 
     def switch_to(self, scope: OwnerScope) -> None:
         self.current, self.test_thread = scope, unmocked.get_ident()
@@ -84,7 +95,7 @@ class TrackerContext:
 
     def creation(self) -> Creation:
         """Record that the calling code is creating something: for which owner, where, and as a part of what."""
-        reading = self._stacks.read(sys._getframe(1))
+        reading = self.stacks.read(sys._getframe(1))
         creation = Creation(self.current, reading.frames)
         for composite_type, distance in reading.composites:
             creation.composite = self._composite(composite_type, sys._getframe(1 + distance))
@@ -98,7 +109,7 @@ class TrackerContext:
                 creation.stack += thread.stack
                 creation.composite = thread.composite or creation.composite
         if reading.exempt and creation.scope.owner.type != "collection":
-            creation.scope, creation.first_owner = UNOWNED, creation.scope.owner
+            creation.scope = UNOWNED
         return creation
 
     def creation_of_this_thread(self) -> Creation:
@@ -129,19 +140,10 @@ class TrackerContext:
         creations = (self.thread_creations.get(thread) for thread in unmocked.threads())
         return any(creation and creation.scope not in (self.current, UNOWNED) for creation in creations)
 
-    # Ask a tracked resource through these, so that a fault in it switches off only its own kind.
-
-    def is_alive(self, item: Tracked) -> bool:
-        try:
-            return item.kind not in self.faults and item.alive()
-        except Exception as error:
-            self.faults.record(item.kind, error)
-            return False
+    def ask(self, item: Tracked, default: T, question: Callable[..., T], *args: object) -> T:
+        """Run any code of a resource's kind through this, so that a fault in it switches off only that kind."""
+        return self.faults.attempt(item.kind, default, question, *args)
 
     def alive(self, items: Iterable[Tracked]) -> list[Tracked]:
-        return [item for item in items if self.is_alive(item)]
-
-    def describe(self, item: Tracked) -> Description | None:
-        with self.faults.contained(item.kind):
-            return item.describe()
-        return None
+        attempt = self.faults.attempt
+        return [item for item in items if attempt(item.kind, False, item.alive)]

@@ -1,13 +1,10 @@
 """Explaining an error that a leak causes in a later test, from what is remembered of who created what."""
 
 import collections
-import re
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from pytest_torchguard.model import counted, in_bytes
-from pytest_torchguard.system.exceptions import chain_of
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Tracked
 
@@ -30,7 +27,9 @@ class Failure:
         return [item for item in reversed(self._known) if isinstance(item, cls)]
 
     def alive(self, cls: type[T]) -> list[T]:
-        return [item for item in self.past(cls) if self._context.is_alive(item)]
+        items = self.past(cls)
+        alive = set(self._context.alive(items))
+        return [item for item in items if item in alive]
 
     def owner_of(self, item: Tracked) -> str:
         owner = item.creation.scope.owner
@@ -54,7 +53,7 @@ class Failure:
             holdings[self.owner_of(item)].append(item)
 
         def size(items: list[Tracked]) -> int:
-            return sum(each.size for each in map(self._context.describe, items) if each) if by_size else 0
+            return sum(item.describe().size for item in items) if by_size else 0
 
         for held in sorted(holdings.values(), key=lambda held: (size(held), len(held)), reverse=True)[:MOST_CAUSES]:
             line = collections.Counter(map(self.line_of, held)).most_common(1)[0][0]
@@ -69,22 +68,3 @@ class Explanation(NamedTuple):
     lines: Callable[[Failure], Iterable[str]]
     #: The error also matches if it is of one of these types, and has passed through a function of this name.
     raised_in: tuple[str, tuple[type[BaseException], ...]] = ("", ())
-
-
-def explain(
-    error: BaseException, stderr: str, explanations: list[Explanation], known: list[Tracked], context: TrackerContext
-) -> list[str]:
-    """`stderr` is the test's captured output, where a child process's error ends up."""
-    chain = chain_of(error)
-    own_text = "\n".join(line for link in chain for line in traceback.format_exception_only(type(link), link))
-    for text, errors in (own_text, chain), (stderr, []):
-        for explanation in explanations:
-            if re.search(explanation.pattern, text) or any(_was_raised_in(link, explanation) for link in errors):
-                return list(explanation.lines(Failure(text, known, context)))
-    return []
-
-
-def _was_raised_in(error: BaseException, explanation: Explanation) -> bool:
-    function, types = explanation.raised_in
-    frames = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, types) and any(frame.f_code.co_name == function for frame, _ in frames)

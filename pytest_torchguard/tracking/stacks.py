@@ -1,7 +1,6 @@
 """What the calling stack says about the resource that is being created."""
 
 import weakref
-from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -34,9 +33,10 @@ class _Function(NamedTuple):
 class Stacks:
     """An epoch creates thousands of resources by the same few routes, so each route is read once and remembered."""
 
-    def __init__(self, sources: SourceFiles, composite_types: Iterable[CompositeType] = ()) -> None:
+    def __init__(self, sources: SourceFiles) -> None:
         self._sources = sources
-        self._composite_types = tuple(composite_types)
+        #: Each kind adds its own as it is loaded.
+        self.composite_types: list[CompositeType] = []
         # These three know a code object by its id, and so must forget it when it dies.
         self._functions: dict[int, _Function] = {}
         self._test_runner_code: set[int] = set()
@@ -87,7 +87,7 @@ class Stacks:
 
         if module.startswith("pluggy."):
             self._test_runner_code.add(key)
-        types = self._composite_types if code.co_varnames[:1] == ("self",) else ()
+        types = self.composite_types if code.co_varnames[:1] == ("self",) else ()
         function = self._functions[key] = _Function(
             self._sources.code_origin(code.co_filename),
             code.co_filename.startswith("<frozen importlib"),

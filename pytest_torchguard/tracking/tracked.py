@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -35,10 +36,14 @@ class CompositeType(NamedTuple):
     thread_noun: str = ""
     #: Whether its processes keep their own subject and fix, which tell a zombie from a running process.
     plain_processes: bool = False
-    #: The kind of its finding while it has live processes.
-    kind: str = "process"
+    #: If set, the kind of its finding while it has live processes.
+    kind: str = ""
     #: Given its attributes, whether nobody has told it to stop yet. Waiting for it is then of no use.
     running: Callable[[dict[str, Any]], bool] = lambda attributes: False
+    #: Whether its processes end when their parent does.
+    ends_with_parent: bool = False
+    #: Whether its processes are checked from inside under --torchguard-children.
+    guards_processes: bool = True
     #: Whether it keeps its pipes after it was properly stopped, until it is dropped. They are no leak then.
     keeps_pipes: bool = False
     #: Whether its thread runs on after it is dropped, and only ends in a call that also joins the thread.
@@ -89,12 +94,15 @@ class OwnerScope:
     is_import: bool = False
     #: For a wider fixture: returns the objects through which it holds resources.
     roots: Callable[[], list[object]] = list
-    tracked: list[Tracked] = field(default_factory=list)
+    #: An ordered set.
+    tracked: dict[Tracked, None] = field(default_factory=dict)
     #: When `tracked` grows past this length, what has gone is removed from it.
     prune_at: int = 4096
     #: False once its owner is finished. Nothing more is added then.
     open: bool = True
     began: int = field(default_factory=next_moment)
+    #: The collector's statistics when it began.
+    gc_stats: list[dict[str, Any]] = field(default_factory=gc.get_stats)
 
 
 #: For what nobody is to blame for, such as a singleton. It is closed, so it keeps nothing.
@@ -112,8 +120,6 @@ class Creation:
     composite: Composite | None = None
     #: If a background thread created the resource, the creation of that thread.
     thread: Creation | None = None
-    #: The owner that was running, if the resource is now a wider fixture's or nobody's.
-    first_owner: Owner | None = None
 
 
 class PartType(enum.IntEnum):
@@ -176,8 +182,6 @@ class Tracked:
     least_total: int | None = None
     #: Whether native code made it, so that there may be no handle that leads to its object.
     native = False
-    #: Its path, if it is a file that native code opened.
-    native_path = ""
 
     def alive(self) -> bool:
         """Whether it is still there. This is asked often, so it must be cheap."""
@@ -192,12 +196,15 @@ class Tracked:
         return threads_at_work and self.part_type is not PartType.OBJECT
 
     def handles(self) -> Iterable[Hashable]:
-        """How to recognise the Python objects that keep it alive. See `handles.py`."""
+        """How to recognise the Python objects that keep it alive. See `heap/handles.py`."""
         return ()
 
-    def address(self) -> str:
-        """Empty unless it is a socket that is bound or connected."""
-        return ""
+    def after_exit(self) -> Tracked | None:
+        """What is left of it once its process has ended. None if it goes with the process.
+
+        A child pickles the result without its `creation`, and pytest's process then looks whether it is still there.
+        """
+        return self if self.part_type is PartType.OBJECT else None
 
     def claims(self, other: Tracked) -> bool:
         """Whether `other` is a part of this, as a socket is of its process group. Only asked of an OBJECT."""
@@ -224,6 +231,9 @@ class Hint(Tracked):
 
     def weight(self) -> int:
         return 0
+
+    def after_exit(self) -> None:
+        return None
 
 
 class Event(Tracked):

@@ -1,4 +1,4 @@
-from pytest_torchguard.blame.heap import reached
+from pytest_torchguard.heap.walk import reached
 
 SOURCE = """
     import functools, logging, threading

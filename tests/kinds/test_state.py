@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from pytest_torchguard.tracking.values import changed_briefly, comparable
+from pytest_torchguard.kinds.state.values import changed_briefly, comparable
 
 LIBRARY = """
     import os

@@ -126,8 +126,8 @@ def test_fault_while_judging(suite, mode, module, target, check):
 @pytest.mark.parametrize(
     ("module", "target", "check"),
     [
-        ("report.files", "render_json", "the JSON report"),
-        ("report.files", "render_html", "the HTML report"),
+        ("report.files", "render", "the JSON report"),
+        ("report.files", "render", "the HTML report"),
         ("plugin.results", "summary", "the summary"),
         ("plugin.results", "annotation_lines", "annotations"),
         ("policy.staleness", "RunCoverage.reconcile", "the baseline"),

@@ -145,7 +145,7 @@ def test_only_suspicion_pays(suite, source, args, costs):
 def test_import_that_finds_nothing_costs_no_poll(suite):
     suite.write("""
         import contextlib
-        from pytest_torchguard.blame.monitor import Monitor
+        from pytest_torchguard.blame.scopes import Scopes
 
         def test_imports(monkeypatch):
             polls = []

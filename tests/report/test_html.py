@@ -8,7 +8,7 @@ from harness import XDIST
 
 from pytest_torchguard.model import Finding, Owner, Run, Sample
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.html_report import render_html
+from pytest_torchguard.report.html_report import render
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
@@ -46,7 +46,7 @@ def test_only_a_memory_note_has_its_dot_on_host_memory(suite):
         Sample("pytest", "test_opens", {"memory": 101 << 20}, [leak.identity]),
         Sample("pytest", "test_keeps", {"memory": 200 << 20}, [note.identity]),
     ]
-    (suite.path / "report.html").write_text(render_html(Run([leak], [note], samples=samples), Settings(suite.path)))
+    (suite.path / "report.html").write_text(render(Run([leak], [note], samples=samples), Settings(suite.path)))
     row = rendered(suite).partition("Host memory")[2]
     assert row.startswith("<small>100.0 MiB to 200.0 MiB")
     assert re.findall(r'class="step (\w+)"', row) == ["note"]
@@ -58,7 +58,7 @@ def test_page_does_not_grow_an_element_for_each_of_20000_tests(suite):
         Sample("pytest", f"test_{n}", {"fd": n // 100}, [finding.identity] if n == 9 else []) for n in range(20_000)
     ]
     run = Run([finding], guarded=20_000, samples=samples)
-    (suite.path / "report.html").write_text(render_html(run, Settings(suite.path)))
+    (suite.path / "report.html").write_text(render(run, Settings(suite.path)))
     page = rendered(suite)
     assert "20000 tests, in the order run" in page
     assert page.count("<") < 200

@@ -11,9 +11,9 @@ from typing import Any
 from pytest_torchguard.kinds.cuda.contexts import FORK_AFTER_CUDA, Contexts
 from pytest_torchguard.kinds.cuda.memory import DeviceMemory
 from pytest_torchguard.kinds.cuda.streams import Streams
+from pytest_torchguard.kinds.state.settings import Setting, poll_settings
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.settings import Setting, poll_settings
 from pytest_torchguard.tracking.tracked import Description, Tracked
 
 
@@ -29,6 +29,7 @@ class Cuda(Tracker):
         self._is_initialized = torch.cuda.is_initialized
         current_device = Description("device", "device", "the current CUDA device", action="set")
         self._device = Setting("cuda", current_device, torch.cuda.current_device, 0, restore=torch.cuda.set_device)
+        # `with torch.cuda.device(...)` does not call this, and needs no line (pytorch torch/cuda/__init__.py).
         self._device.watch_setter(context, torch.cuda, "set_device")
         self._contexts = Contexts(context, torch)
         self._streams = Streams(context, torch)
@@ -62,9 +63,9 @@ class Cuda(Tracker):
 KIND = Kind(
     "cuda",
     Cuda,
-    module="torch",
-    check_names=("memory", "context", "device", "stream", "capture", "sticky_error"),
+    check_names=lambda: ("memory", "context", "device", "stream", "capture", "sticky_error"),
     stable_names=True,
+    in_children="tasks",
     counts_bytes=True,
     timeline_title="CUDA memory",
     kept_on_self="warn",

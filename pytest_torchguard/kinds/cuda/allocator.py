@@ -1,9 +1,9 @@
-"""The counters of torch's allocator, and what all device memory has in common, however it is found."""
+"""The counters of torch's allocator, and what all that is found on a device has in common."""
 
 import sys
 from typing import NamedTuple
 
-from pytest_torchguard.tracking.tracked import Description, PartType, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, Event, PartType, Tracked
 
 _UNHELD = "no object of yours or of a library's was found to hold it"
 _UNHELD_FIX = (
@@ -27,6 +27,14 @@ def read_counters(device: int) -> Counters:
     stats = sys.modules["torch"]._C._cuda_memoryStats(device)
     count = stats["allocation"]["all"]
     return Counters(count["allocated"], count["freed"], stats["allocated_bytes"]["all"]["current"])
+
+
+class CudaEvent(Event):
+    def __init__(self, creation: Creation, description: Description) -> None:
+        super().__init__("cuda", creation, description)
+
+    def after_exit(self) -> None:
+        return None  # the context goes with its process, and so does whatever was wrong with it
 
 
 class OnDevice(Tracked):

@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from pytest_torchguard.heap.tensors import GRAPH
 from pytest_torchguard.kinds.cuda.allocator import Counters, OnDevice, read_counters
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.singletons import matches_any
-from pytest_torchguard.tracking.tensors import GRAPH
 from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
 #: Where torch allocates what it keeps for reuse. A block from there that nobody else holds is not worth a note.

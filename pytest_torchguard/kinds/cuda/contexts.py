@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_torchguard.kinds.cuda.allocator import CudaEvent
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
-from pytest_torchguard.tracking.tracked import Creation, Description, Event, OwnerScope, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, OwnerScope, Tracked
 
 
-class Context(Event):
+class Context(CudaEvent):
     """Recorded for every owner, to explain a failed fork. It is a finding only under `cpu_only`."""
 
     def alive(self) -> bool:
@@ -30,7 +31,8 @@ class Contexts:
         #: The first call since the last poll that may have made a context.
         self._call: Creation | None = None
         self._asked_at_switch = False
-        # Pinning makes a context that torch.cuda.is_initialized() does not show.
+        # Each makes a context without `_lazy_init`, which is all that is_initialized() shows
+        # (pytorch torch/cuda/__init__.py, torch/cuda/streams.py).
         context.patches.after("cuda", torch.Tensor, "pin_memory", self.note_use)
         context.patches.after("cuda", torch.cuda.Stream, "__new__", self.note_use)
         context.on_switch.append(lambda scope: context.patches.notify("cuda", self._switched_to, scope))
@@ -92,7 +94,7 @@ def _loaded_driver() -> ctypes.CDLL | None:
 
 def _context_on(device: int, creation: Creation) -> Context:
     summary = f"a CUDA context was created on cuda:{device} in a cpu_only test"
-    return Context("cuda", creation, Description("context", "context", summary=summary))
+    return Context(creation, Description("context", "context", summary=summary))
 
 
 def _explain_fork_after_cuda(failure: Failure) -> Iterator[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_torchguard.kinds.cuda.allocator import Counters, read_counters
+from pytest_torchguard.kinds.cuda.allocator import Counters, CudaEvent, read_counters
 from pytest_torchguard.kinds.cuda.blocks import Blocks
 from pytest_torchguard.kinds.cuda.totals import Totals
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
 
 class DeviceMemory:
@@ -51,7 +51,7 @@ class DeviceMemory:
             return []
         summary = f"memory was allocated on cuda:{used[0]} in a cpu_only test"
         creation = left[0].creation if left else Creation(scope)
-        return [Event("cuda", creation, Description("context", "context", summary=summary))]
+        return [CudaEvent(creation, Description("context", "context", summary=summary))]
 
 
 def _has_statistics() -> bool:

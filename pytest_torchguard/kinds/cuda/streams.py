@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from pytest_torchguard.system.polling import wait_until
+from pytest_torchguard.kinds.cuda.allocator import CudaEvent
+from pytest_torchguard.kinds.state.settings import Setting
+from pytest_torchguard.system.unmocked import wait_until
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.release import NotReleased
-from pytest_torchguard.tracking.settings import Setting
-from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
+from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
 _SECONDS_FOR_KERNELS = 1.0
 _OPEN_CAPTURE = Description("capture", "capture", summary="a CUDA graph capture was begun and never ended")
@@ -33,6 +34,9 @@ class OpenCapture(Tracked):
     def handles(self) -> Iterable[int]:
         return [] if self.graph() is None else [id(self.graph())]
 
+    def after_exit(self) -> None:
+        return None
+
     def release(self) -> str:
         graph: Any = self.graph()
         if graph is None:
@@ -52,6 +56,7 @@ class Streams:
         self._begun: list[Tracked] = []
         self._in_unseen_capture = False
         self.has_sticky_error = False
+        # `with torch.cuda.graph(...)` calls these too (pytorch torch/cuda/graphs.py).
         context.patches.after("cuda", torch.cuda.CUDAGraph, "capture_begin", self._capture_began)
         context.patches.after("cuda", torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
 
@@ -123,7 +128,7 @@ class Streams:
             self.has_sticky_error = True
             message = str(error).partition("\n")[0]
             summary = f"cuda:{device} is left with an error that every later call repeats ({message})"
-            return [Event("cuda", creation, Description("sticky_error", "sticky_error", summary=summary))]
+            return [CudaEvent(creation, Description("sticky_error", "sticky_error", summary=summary))]
         # Native code or another library has begun a capture.
         reported, self._in_unseen_capture = self._in_unseen_capture, True
-        return [] if reported else [Event("cuda", creation, _OPEN_CAPTURE)]
+        return [] if reported else [CudaEvent(creation, _OPEN_CAPTURE)]

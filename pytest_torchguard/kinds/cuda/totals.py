@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Hashable, Iterable
 
+from pytest_torchguard.heap.tensors import address_of, all_storages
 from pytest_torchguard.kinds.cuda.allocator import Counters, OnDevice, read_counters
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tensors import storages_on_device
 from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
 
@@ -51,7 +52,9 @@ class Totals:
         return found
 
     def _new_addresses(self, device: int, total: int) -> list[int]:
-        known, storages = self._storages.get(device, {}), storages_on_device(device) if total else {}
+        found = all_storages(gc.get_objects()) if total else []
+        here = [each for each in found if (each.device.type, each.device.index) == ("cuda", device)]
+        known, storages = self._storages.get(device, {}), {address_of(each): each.nbytes() for each in here}
         self._storages[device] = storages
         # An earlier test may have replaced a tensor by one of the same size, which leaves the total as it was.
         replaced = {size for address, size in known.items() if address not in storages}

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_torchguard.kinds.disk.left import Checkpoint, OnDisk, PrivateFolder, Temporary, is_empty_file, is_folder
 from pytest_torchguard.kinds.disk.places import Place, Places, absolute, and_parents
+from pytest_torchguard.kinds.fd.openings import Writes
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import Creation, OwnerScope, Tracked
@@ -35,7 +36,9 @@ class Disk(Tracker):
         self._of_fixtures: dict[str, OwnerScope] = {}
         self._prune_at = _PRUNE_EVERY
 
-        context.writes.listen(self._file_begun)
+        self._writes = context.shared(Writes)
+        self._writes.listen(self._file_begun)
+        # tempfile, pathlib and shutil look these up in `os` at each call (cpython Lib/tempfile.py, shutil.py).
         context.patches.after("disk", os, "mkdir", self._folder_made)
         for name in "rename", "replace":
             context.patches.after("disk", os, name, self._renamed)
@@ -43,10 +46,11 @@ class Disk(Tracker):
         context.imports.when_loaded("disk", "torch", self._patch_torchscript)
 
     def _patch_safetensors(self, module: Any) -> None:
-        # Every `save_file` goes through this, however it was imported.
+        # Every `save_file` goes through this, however it was imported (safetensors py_src/safetensors/torch.py).
         self.context.patches.after("disk", module, "serialize_file", self._saved_by_native_code)
 
     def _patch_torchscript(self, torch: Any) -> None:
+        # `torch.jit.save` gives the path to these, which open it in native code (pytorch torch/jit/_script.py).
         for cls in torch._C.ScriptModule, torch._C.ScriptFunction:
             self.context.patches.after("disk", cls, "save", self._saved_by_native_code)
 
@@ -65,7 +69,7 @@ class Disk(Tracker):
     def _file_begun(self, path: object, is_checkpoint: bool) -> None:
         if not (path := absolute(path)):
             return
-        if len(settled := self.context.writes.settled) < _MOST_SETTLED:
+        if len(settled := self._writes.settled) < _MOST_SETTLED:
             settled.add(path)
         if (place := self._places.of(path)) is Place.MANAGED:
             return
@@ -100,7 +104,7 @@ class Disk(Tracker):
                 self._made.pop(path, None)
                 item.path = ""
         self._new = [item for item in self._new if item.path]
-        self.context.writes.settled.clear()
+        self._writes.settled.clear()
         self._of_fixtures = {path: scope for path, scope in list(self._of_fixtures.items()) if scope.open}
         self._prune_at = 2 * len(self._made) + _PRUNE_EVERY
 
@@ -109,7 +113,7 @@ class Disk(Tracker):
         old, new = absolute(src), absolute(dst)
         if any(fd is not None for fd in folders.values()) or not (old and new):
             return
-        self.context.writes.settled.clear()
+        self._writes.settled.clear()
         moved = [old]
         if is_folder(new):
             moved += [path for path in list(self._made) if path.startswith(old + os.sep)]
@@ -127,7 +131,7 @@ class Disk(Tracker):
             self._add(PrivateFolder(path, item.creation, self._threshold))
 
     def poll(self) -> Iterable[Tracked]:
-        self.context.writes.settled.clear()
+        self._writes.settled.clear()
         new, self._new = self._new, []
         return new
 
@@ -137,6 +141,7 @@ KIND = Kind(
     Disk,
     uses=("thread", "fd", "checkpoint"),
     counts_bytes=True,
+    in_children="never",
     advice={
         "temporary": "Use the tmp_path fixture or `with tempfile.TemporaryDirectory():`, or remove it at the end.",
         "checkpoint_left": "Save under tmp_path, or call monkeypatch.chdir(tmp_path). The next run may resume from it.",

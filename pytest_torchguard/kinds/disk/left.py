@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Hashable, Iterable
 
-from pytest_torchguard.kinds.disk.places import and_parents
+from pytest_torchguard.kinds.disk.places import absolute, and_parents
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
@@ -65,13 +65,18 @@ class Checkpoint(OnDisk):
 
     least_total = 0
 
+    def __init__(self, path: str, creation: Creation) -> None:
+        super().__init__(path, creation)
+        #: The current folder when it was saved. By the time of the check it may have been deleted.
+        self._here = os.path.join(absolute(os.curdir), "")
+
     def handles(self) -> Iterable[Hashable]:
-        here = os.path.join(unmocked.getcwd(), "")
+        here = self._here
         inside = [path for path in and_parents(self.path) if path.startswith(here)]
         return [("name", name) for path in (self.path, *inside) for name in (path, path.removeprefix(here))]
 
     def describe(self) -> Description:
-        label = self.path.removeprefix(os.path.join(unmocked.getcwd(), ""))
+        label = self.path.removeprefix(self._here)
         state = "left in the working folder"
         return Description(
             self.path,

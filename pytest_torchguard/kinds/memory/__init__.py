@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from pytest_torchguard.kinds.memory.blocks import Block, MappedFile, sharing_memory
 from pytest_torchguard.kinds.memory.regions import AddressSpace, Region, overlapping, total, without
-from pytest_torchguard.kinds.memory.search import live_buffers
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.tracked import Creation, Hint, OwnerScope, Tracked
+
+if TYPE_CHECKING:
+    from pytest_torchguard.kinds.memory.blocks import Block
 
 # Shared tensors, semaphores and anonymous shared mappings are of the kind shm. The rest are not files.
 _NOT_OURS = ("/dev/shm/torch_", "/dev/shm/sem.", "/dev/zero", "/dev/nvidia", "anon_inode:")
@@ -60,6 +62,8 @@ class Gain(Hint):
         files, scope = self._files(), self.creation.scope
         if not (files or self._is_large()):
             return []
+        from pytest_torchguard.kinds.memory.blocks import MappedFile
+
         found: list[Tracked] = []
         in_files: dict[Region, list[Block]] = collections.defaultdict(list)
         for block in self._tracker.blocks():
@@ -106,7 +110,11 @@ class HostMemory(Tracker):
 
     def blocks(self) -> list[Block]:
         """Search the heap. A block that the last search found too is the same object again."""
-        self.end_search()
+        from pytest_torchguard.kinds.memory.blocks import Block, sharing_memory  # a clean run needs none of these
+        from pytest_torchguard.kinds.memory.search import live_buffers
+
+        self._let_go_of_arrays()
+        self.context.after_check.append(self._let_go_of_arrays)
         known, self._blocks = self._blocks, {}
         for buffers in sharing_memory(live_buffers()):
             key = buffers[0].start, buffers[0].size
@@ -123,7 +131,7 @@ class HostMemory(Tracker):
     def search(self) -> Iterable[Tracked]:
         return [block for block in self.blocks() if not block.shared]
 
-    def end_search(self) -> None:
+    def _let_go_of_arrays(self) -> None:
         # numpy refuses to resize an array that has a weak reference. So it counts as gone until the next search.
         while self._with_arrays:
             block = self._with_arrays.pop()
@@ -134,6 +142,7 @@ KIND = Kind(
     "memory",
     HostMemory,
     counts_bytes=True,
+    in_children="never",
     timeline_title="Host memory",
     kept_on_self="note",
     advice={

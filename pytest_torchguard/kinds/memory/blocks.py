@@ -22,10 +22,15 @@ def sharing_memory(buffers: list[Buffer]) -> list[list[Buffer]]:
     return groups
 
 
-class Block(Tracked):
-    """One piece of memory, however many tensors and arrays share it."""
-
+class InMemory(Tracked):
     kind = "memory"
+
+    def after_exit(self) -> None:
+        return None
+
+
+class Block(InMemory):
+    """One piece of memory, however many tensors and arrays share it."""
 
     def __init__(self, buffers: list[Buffer], threshold: int) -> None:
         self.buffers = buffers
@@ -48,9 +53,7 @@ class Block(Tracked):
         return Description(noun, "host_memory", noun, "still in host memory", size=self.size, note_reason=_WHY_A_NOTE)
 
 
-class MappedFile(Tracked):
-    kind = "memory"
-
+class MappedFile(InMemory):
     def __init__(self, region: Region, blocks: list[Block], creation: Creation) -> None:
         self._region = region
         self._blocks = blocks

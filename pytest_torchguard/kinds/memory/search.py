@@ -1,6 +1,5 @@
 """Finding the memory of every tensor and array in the process. It walks the whole heap, and runs no user code."""
 
-import contextlib
 import gc
 import itertools
 import mmap
@@ -9,14 +8,12 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from pytest_torchguard.tracking.handles import attributes
-from pytest_torchguard.tracking.instances import class_ids, instances
-from pytest_torchguard.tracking.tensors import hidden_references
+from pytest_torchguard.heap.tensors import address_of, all_storages, class_ids, instances
 
 # How many objects have their references listed at one time. This bounds the search's own memory.
 _BATCH = 10_000
-# Read now, because the shm tracker puts a subclass in its place.
-_MMAP = mmap.mmap
+# The shm tracker puts a subclass in its place.
+_MMAP = mmap.mmap.__mro__[-2]
 
 
 class Buffer(NamedTuple):
@@ -38,37 +35,14 @@ class Buffer(NamedTuple):
 def live_buffers() -> list[Buffer]:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     heap = gc.get_objects() if torch or numpy else []
-    return [*(_storages(heap, torch) if torch else ()), *(_arrays(heap, numpy.ndarray) if numpy else ())]
+    return [*(_storages(heap) if torch else ()), *(_arrays(heap, numpy.ndarray) if numpy else ())]
 
 
-def _with_hidden_references(roots: list[object]) -> list[object]:
-    """Gradients, and what a graph has saved, have no Python object until they are asked for."""
-    found = {id(root): root for root in roots}
-    pending = list(found.values())
-    while pending:
-        item = pending.pop()
-        read = hidden_references(type(item))
-        for _, other in read(item) if read else ():
-            if id(other) not in found:
-                found[id(other)] = other
-                pending.append(other)
-    return list(found.values())
-
-
-def _storages(heap: list[object], torch: Any) -> Iterator[Buffer]:
-    native, weak = torch._C, sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
-    tensor_type, storage_type = native._TensorBase, native.StorageBase
-    scripted = [attributes(module).get("_c") for module in instances(heap, torch.jit.ScriptModule)]
-    objects = _with_hidden_references([*instances(heap, tensor_type, storage_type), *scripted])
-    storages = list(instances(objects, storage_type))
-    with native.DisableTorchFunction():
-        for tensor in instances(objects, tensor_type):
-            with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage of its own
-                storages.append(tensor_type.untyped_storage(tensor))
-    for key, storage in {storage._cdata: storage for storage in storages}.items():
-        with contextlib.suppress(RuntimeError):  # a wrapper subclass has no data
-            if storage.device.type == "cpu" and (start := storage.data_ptr()):
-                yield Buffer(start, storage.nbytes(), ("storage", key), storage.is_shared(), storage=weak(storage))
+def _storages(heap: list[object]) -> Iterator[Buffer]:
+    weak = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
+    for storage in all_storages(heap):
+        if storage.device.type == "cpu" and (start := address_of(storage)):
+            yield Buffer(start, storage.nbytes(), ("storage", storage._cdata), storage.is_shared(), weak(storage))
 
 
 def _arrays(heap: list[object], ndarray: Any) -> Iterator[Buffer]:

@@ -1,23 +1,28 @@
-"""Process-wide state that a test leaves changed. `table.py` lists what is watched."""
+"""Process-wide state that a test leaves changed. `process.py` and `table.py` list what is watched."""
 
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pytest_torchguard.kinds.state.operators import Registration
-from pytest_torchguard.kinds.state.project import project_access
-from pytest_torchguard.kinds.state.table import ROWS, Row
+from pytest_torchguard.kinds.state import process
+from pytest_torchguard.kinds.state.access import Row
+from pytest_torchguard.kinds.state.settings import Change
 from pytest_torchguard.model import State
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.settings import Change
 from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
 
 _WARN_REASON = "it leaks no resource, but later tests run with it"
 _NOTE_REASON = "later tests run with it, which may or may not matter to them"
 _MOST_CHANGES_SHOWN = 12
+
+
+def _rows_of_torch() -> tuple[Row, ...]:
+    from pytest_torchguard.kinds.state.table import ROWS  # late, because many a run has no torch
+
+    return ROWS
 
 
 class StateTracker(Tracker):
@@ -27,8 +32,12 @@ class StateTracker(Tracker):
         self._polls: list[tuple[str, Callable[[OwnerScope], list[Tracked]]]] = []
         #: The changes that still hold the value from before them.
         self._undoable: list[Change] = []
-        for row in ROWS:
-            context.imports.when_loaded(f"state:{row.name}", row.module, functools.partial(self._watch_row, row))
+        self._watch_rows(process.ROWS)
+        context.imports.when_loaded("state", "torch", lambda torch: self._watch_rows(_rows_of_torch()))
+
+    def _watch_rows(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.context.imports.when_loaded(f"state:{row.name}", row.module, functools.partial(self._watch_row, row))
 
     def _watch_row(self, row: Row, module: Any) -> None:
         description = Description(row.name, row.name, row.noun, fix=row.fix)
@@ -46,6 +55,8 @@ class StateTracker(Tracker):
 
     def watch(self, state: State) -> None:
         """The project has asked for this one, so a change fails."""
+        from pytest_torchguard.kinds.state.project import project_access
+
         fix = "Put it back before the test ends, in a `finally` block or a fixture."
         description = Description(state.name, state.name, state.name, fix=fix)
         with self.context.faults.contained(check := f"state:{state.name}"):
@@ -53,14 +64,10 @@ class StateTracker(Tracker):
             self._polls.append((check, access.setting(description, access.read(), strict=True).poll))
 
     def poll(self) -> Iterable[Tracked]:
-        scope, faults = self.context.current, self.context.faults
+        scope, attempt = self.context.current, self.context.faults.attempt
         found: list[Tracked] = []
         for check, poll in self._polls:
-            try:
-                if check not in faults:
-                    found += poll(scope)
-            except Exception as error:
-                faults.record(check, error)
+            found += attempt(check, (), poll, scope)
         if found or self._undoable:
             self._let_go_of_old_values(found)
         return found
@@ -81,7 +88,8 @@ def _possible_causes(failure: Failure) -> Iterator[str]:
     settings = dict.fromkeys(change.setting for change in failure.past(Change))
     changes = [change for setting in settings for change in setting.left_for(failure.scope)]
     left: dict[str, list[str]] = collections.defaultdict(list)
-    for item in sorted([*changes, *failure.alive(Registration)], key=lambda item: -item.creation.scope.began):
+    operators = [item for item in failure.past(Tracked) if item.kind == "state" and item.holdable and item.alive()]
+    for item in sorted([*changes, *operators], key=lambda item: -item.creation.scope.began):
         scope = item.creation.scope
         if not scope.open and scope.owner.type in ("test", "fixture"):
             left[failure.owner_of(item)].append(item.describe().summary)
@@ -97,8 +105,9 @@ KIND = Kind(
     "state",
     StateTracker,
     action="set",
-    check_names=tuple(dict.fromkeys(row.name for row in ROWS)),
+    check_names=lambda: dict.fromkeys(row.name for row in (*process.ROWS, *_rows_of_torch())),
     takes_project_names=True,
     stable_names=True,
+    in_children="tasks",
     possible_causes=_possible_causes,
 )

@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pytest_torchguard.kinds.state.settings import Setting, changed_from_to
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.settings import Setting, changed_from_to
 from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, OwnerScope, Tracked
+
+if TYPE_CHECKING:
+    from pytest_torchguard.kinds.state.operators import Operators
 
 
 class Access(NamedTuple):
@@ -20,6 +23,22 @@ class Access(NamedTuple):
 
     def setting(self, description: Description, initial: object, *, strict: bool = False) -> Setting:
         return Setting("state", description, initial=initial, strict=strict, **self._asdict())
+
+
+class Row(NamedTuple):
+    #: What a `state:NAME` rule matches. In a row for many values, `*` stands for the name of each.
+    name: str
+    #: What a summary calls it.
+    noun: str
+    #: It is watched once the tests have imported this module. Nobody can change it before that.
+    module: str
+    #: How to read it and put it back, given that module.
+    access: Callable[[Any], Access | None] | type["KeyedState"] | type["Operators"]
+    fix: str
+    #: The module's public function that sets it. It is patched, so that the finding has a line.
+    setter: str = ""
+    #: Whether a change is a warning. Otherwise it is a note, as every new row must be.
+    warns: bool = False
 
 
 def calls(getter: str, setter: str) -> Callable[[Any], Access | None]:

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access, KeyedState, caller
+from pytest_torchguard.kinds.state.values import changed_briefly, comparable, copied
 from pytest_torchguard.system.patching import Call, forward
-from pytest_torchguard.tracking.values import changed_briefly, comparable, copied
 
 __tracebackhide__ = True
 
@@ -27,6 +27,7 @@ class Options(KeyedState):
         self._mutable = [name for name, value in self._last.items() if type(value) in (list, dict, set)]
         self._stored_getters = list(map(self._getter_of_stored, self._mutable))
         self._stored: list[object] = []
+        # Each such module has its own class, and `patch()` sets through it (pytorch torch/utils/_config_module.py).
         self.context.patches.wrap(type(self.module), "__setattr__", self._wrap_setter)
 
     def _getter_of_stored(self, name: str) -> Callable[[], object]:

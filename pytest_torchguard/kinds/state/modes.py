@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from pytest_torchguard.kinds.state.access import Access
-from pytest_torchguard.tracking.values import identity
+from pytest_torchguard.kinds.state.values import identity
 
 _DEFAULT_DEVICE_MODE = 'the mode of set_default_device("cpu")'
 

@@ -52,6 +52,9 @@ class Registration(Tracked):
         summary = f"{noun} {names[0]}{others} was registered and not removed"
         return self._description._replace(name=name, subject=name, summary=summary)
 
+    def after_exit(self) -> None:
+        return None
+
     def release(self) -> str:
         self._tracker.destroy(self)
         return "removed it"
@@ -61,11 +64,11 @@ class Operators:
     def __init__(self, module: Any, description: Description, context: TrackerContext) -> None:
         self._description = description
         self._context = context
-        self._new: list[Tracked] = []
         #: Those of the owners that are still running.
         self._open: list[Registration] = []
         #: The libraries that tests and fixtures have made. Only clean-up needs to know.
         self._made_by: weakref.WeakKeyDictionary[Any, Owner] = weakref.WeakKeyDictionary()
+        # `custom_op` and the decorators all register through a Library (pytorch torch/library.py).
         for method in "define", "impl":
             context.patches.wrap(module.Library, method, self._wrap)
         if context.options.cleanup:
@@ -110,7 +113,7 @@ class Operators:
         if registration is None:
             registration = Registration(self, library, self._description, creation)
             self._open.append(registration)
-            self._new.append(registration)
+            self._context.add(registration)
         registration.operators.append(name)
         registration.defines |= defines
 
@@ -129,8 +132,6 @@ class Operators:
                     other._destroy()
 
     def poll(self, scope: OwnerScope) -> list[Tracked]:
-        if not self._open:
-            return []
-        self._open = [each for each in self._open if each.creation.scope.open]
-        new, self._new = self._new, []
-        return new
+        if self._open:
+            self._open = [each for each in self._open if each.creation.scope.open]
+        return []

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from pytest_torchguard.kinds.state.access import Access, KeyedState
+from pytest_torchguard.kinds.state.access import Access, KeyedState, Row
+from pytest_torchguard.kinds.state.values import comparable
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.tracked import Description
-from pytest_torchguard.tracking.values import comparable
 
 #: pytest sets this for each phase of each test.
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
@@ -29,6 +29,7 @@ class Variables(KeyedState):
         self._at_start = dict(environ)
         #: The hash of the first value that a library has set for itself.
         self._first_use: dict[str, int] = {}
+        # `update`, `pop` and the rest are MutableMapping's, and end in these two (cpython Lib/os.py).
         self.context.patches.after("state", type(environ), "__setitem__", self._was_set)
         self.context.patches.after("state", type(environ), "__delitem__", self._was_set)
 
@@ -102,7 +103,8 @@ def folder(module: Any) -> Access:
 
 class SignalHandlers(KeyedState):
     def start(self) -> None:
-        # `signal.signal` calls this one, even if a test has bound that by `from signal import signal`.
+        # `signal.signal` calls this one, even if a test has bound that by `from signal import signal`
+        # (cpython Lib/signal.py).
         native = self.module._signal
         self._get = native.getsignal
         self._replaced: dict[int, object] = {}
@@ -145,3 +147,40 @@ def start_method(multiprocessing: Any) -> Access:
         restore,
         lambda method: method or context._default_context._name,
     )
+
+
+ROWS = (
+    Row(
+        "env.*",
+        "the environment variable *",
+        "os",
+        Variables,
+        "Use monkeypatch.setenv(), or `with mock.patch.dict(os.environ):` around the code that changes it.",
+    ),
+    Row("cwd", "the current folder", "os", folder, "Use monkeypatch.chdir(), which puts it back.", "chdir"),
+    Row(
+        "signal.*",
+        "the handler of *",
+        "signal",
+        SignalHandlers,
+        "Put it back with signal.signal(signal.*, previous).",
+    ),
+    Row(
+        "fd_limit",
+        "the limit on open files",
+        "resource",
+        fd_limit,
+        "Put it back with resource.setrlimit(RLIMIT_NOFILE, previous).",
+        "setrlimit",
+        warns=True,
+    ),
+    Row(
+        "start_method",
+        "the start method",
+        "multiprocessing",
+        start_method,
+        "Use multiprocessing.get_context(method), which changes nothing for other tests.",
+        "set_start_method",
+        warns=True,
+    ),
+)

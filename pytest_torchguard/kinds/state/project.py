@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access
+from pytest_torchguard.kinds.state.values import changed_briefly, comparable
 from pytest_torchguard.model import State
 from pytest_torchguard.system.faults import ExplainedFault
 from pytest_torchguard.tracking.release import NotReleased
-from pytest_torchguard.tracking.values import changed_briefly, comparable
 
 
 def project_access(state: State, switch_off: Callable[[Exception], None]) -> Access:

@@ -5,10 +5,9 @@ from types import FunctionType
 from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access, KeyedState, Snapshot
-from pytest_torchguard.system.dict_version import write_counter
+from pytest_torchguard.kinds.state.values import identity
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin
-from pytest_torchguard.tracking.values import identity
 
 #: The modules and classes, below `torch`, whose functions are watched.
 _NAMESPACES = (
@@ -64,15 +63,8 @@ class Functions(KeyedState):
             if (owner := _look_up(self.module, name)) is not None:
                 self._owners[f"torch.{name}"] = owner
         self._snapshots = {name: Snapshot(vars(owner)) for name, owner in self._owners.items()}
-        # To look at all their thousands of attributes would double the cost of a poll.
-        counters = (write_counter(vars(owner)) for owner in self._owners.values())
-        self._counters = [counter for counter in counters if counter is not None]
-        self._counts: list[int] = []
 
     def touched(self) -> Iterable[tuple[Any, object]]:
-        before, self._counts = self._counts, [counter.value for counter in self._counters]
-        if self._counters and self._counts == before:
-            return
         for place, owner in self._owners.items():
             for name, previous in self._snapshots[place].update(vars(owner)):
                 key = place, name

@@ -1,26 +1,9 @@
-"""All the state that is watched. To watch more, add a row here, and one in docs/kinds.md."""
+"""All of torch's state that is watched. To watch more, add a row here or in `process.py`, and one in docs/kinds.md."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from pytest_torchguard.kinds.state import compiler, modes, operators, precision, process, registries
-from pytest_torchguard.kinds.state.access import Access, KeyedState, calls
-
-
-class Row(NamedTuple):
-    #: What a `state:NAME` rule matches. In a row for many values, `*` stands for the name of each.
-    name: str
-    #: What a summary calls it.
-    noun: str
-    #: It is watched once the tests have imported this module. Nobody can change it before that.
-    module: str
-    #: How to read it and put it back, given that module.
-    access: Callable[[Any], Access | None] | type[KeyedState] | type[operators.Operators]
-    fix: str
-    #: The module's function that sets it. It is patched, so that the finding has a line.
-    setter: str = ""
-    #: Whether a change is a warning. Otherwise it is a note, as every new row must be.
-    warns: bool = False
+from pytest_torchguard.kinds.state import compiler, modes, operators, precision, registries
+from pytest_torchguard.kinds.state.access import Access, Row, calls
 
 
 def _setting(name: str, noun: str, getter: str, setter: str, module: str = "torch") -> Row:
@@ -58,40 +41,6 @@ def _options(name: str, module: str) -> Row:
 _REMOVE_HOOK = "Call remove() on the handle that the register function returned."
 
 ROWS = (
-    # The process
-    Row(
-        "env.*",
-        "the environment variable *",
-        "os",
-        process.Variables,
-        "Use monkeypatch.setenv(), or `with mock.patch.dict(os.environ):` around the code that changes it.",
-    ),
-    Row("cwd", "the current folder", "os", process.folder, "Use monkeypatch.chdir(), which puts it back.", "chdir"),
-    Row(
-        "signal.*",
-        "the handler of *",
-        "signal",
-        process.SignalHandlers,
-        "Put it back with signal.signal(signal.*, previous).",
-    ),
-    Row(
-        "fd_limit",
-        "the limit on open files",
-        "resource",
-        process.fd_limit,
-        "Put it back with resource.setrlimit(RLIMIT_NOFILE, previous).",
-        "setrlimit",
-        warns=True,
-    ),
-    Row(
-        "start_method",
-        "the start method",
-        "multiprocessing",
-        process.start_method,
-        "Use multiprocessing.get_context(method), which changes nothing for other tests.",
-        "set_start_method",
-        warns=True,
-    ),
     # torch's defaults
     _setting(
         "sharing_strategy",

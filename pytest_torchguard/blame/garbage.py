@@ -1,0 +1,81 @@
+"""Collecting garbage, and telling when a full collection can't release a leak. It is most of what a leak costs."""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.holders import by_exact_handle
+from pytest_torchguard.heap import roots
+from pytest_torchguard.heap.handles import class_attributes, is_a, is_handle
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.tracked import OwnerScope, PartType
+
+YOUNG, FULL = 1, 2
+
+
+def collect(
+    generation: int, watched: list[Group], was_garbage: Callable[[Group], None], context: TrackerContext
+) -> None:
+    """Call back for each of the watched groups whose composite the collection frees."""
+    this_thread = unmocked.get_ident()
+
+    def watch(group: Group) -> object:
+        def on_death(ref: object) -> None:
+            if unmocked.get_ident() == this_thread:  # if another thread drops it just now, it was no garbage
+                was_garbage(group)
+
+        instance = group.composite.ref() if group.composite else None
+        return None if instance is None else weakref.ref(instance, on_death)
+
+    composites = context.live_composites()
+    kept = [composite.attributes().get(name) for composite in composites for name in composite.type.keep_during_gc]
+    kept += map(watch, watched)
+    gc.collect(generation)
+
+
+def is_all_young(scope: OwnerScope) -> bool:
+    """Whether all that its owner has made is still in the young generations."""
+    return scope.gc_stats[YOUNG:] == gc.get_stats()[YOUNG:]
+
+
+def only_globals_hold(groups: list[Group], context: TrackerContext) -> bool:
+    """Whether a global of the user's leads to each, and nothing else refers to it, not even garbage.
+
+    A path alone is not enough: the `__del__` of some garbage may close a file that a global list still has.
+    """
+    if any(group.least_total is not None for group in groups):
+        return False  # a part of the total may be garbage
+    if any(group.composite and group.main_part.part_type is not PartType.PROCESS for group in groups):
+        return False  # the object may have let go of the part
+    chains = _from_user_globals(groups, context)
+    if len(chains) < len(groups):
+        return False
+    # Like each link, this object has one reference besides ours. The number that Python gives varies by version.
+    control = [object()]
+    links = list({id(link): link for chain in [control, *chains] for link in chain[1:] or chain}.values())
+    del chains
+    return len(set(map(sys.getrefcount, links))) == 1
+
+
+def _from_user_globals(groups: list[Group], context: TrackerContext) -> list[list[object]]:
+    """The chains to those that are easy to find. None if the user's code has finalizers: they can name any global."""
+    place = roots.user_globals(context.sources)
+    if any(_sets_finalizers(root.value) for root in place):
+        return []
+    # Several objects can wrap one descriptor, and only one of them closes it.
+    groups_of = {key: each for key, each in by_exact_handle(groups, context).items() if not is_handle(key, "fd")}
+    walk = roots.walk_from(place, groups_of)
+    chains: dict[Group, list[object]] = {}
+    for handle, item in walk.nearby(root.value for root in place) if groups_of else ():
+        chains |= dict.fromkeys(groups_of[handle], walk.chain_to(item))
+        if len(chains) == len(groups):
+            break
+    return list(chains.values())
+
+
+def _sets_finalizers(value: object) -> bool:
+    members = class_attributes(value if is_a(value, type) else type(value))  # type: ignore[arg-type]
+    return value is weakref or "__del__" in members or members.get("__module__") in ("weakref", "_weakrefset")

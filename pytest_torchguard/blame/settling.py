@@ -1,0 +1,140 @@
+"""Giving what is left its chance to go away: a wait and a garbage collection, while they can change the verdict."""
+
+import gc
+from dataclasses import replace
+
+from pytest_torchguard.blame import garbage
+from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.leaks import Leak, describe
+from pytest_torchguard.blame.options import CheckOptions
+from pytest_torchguard.blame.ownership import held_by
+from pytest_torchguard.blame.proof import prove
+from pytest_torchguard.blame.threads import Threads
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.tracked import OwnerScope, PartType, Tracked
+
+# Wait this long before collecting: most stragglers, such as a finished loader's threads, go sooner than that takes.
+_BRIEF_WAIT = 0.05
+
+
+class Settling:
+    """If a signal handler interrupts a check, `settle` is called again. This remembers what can't be done twice."""
+
+    def __init__(self, scope: OwnerScope, options: CheckOptions, context: TrackerContext) -> None:
+        self.scope = scope
+        self.options = options
+        self._context = context
+        self._start = unmocked.monotonic()
+        self._full_collections = _full_collections()
+        #: The leaks that we have let go of ourselves, by their objects.
+        self._freed: dict[object, Leak] = {}
+
+    def settle(self, leaks: list[Leak]) -> list[Leak]:
+        """Returns what is still there, and what went only because we dropped the test's `self` or collected."""
+        grace, context = self.options.grace, self._context
+        self._drop_instance(leaks)
+        leaks, _ = self._wait(leaks, min(_BRIEF_WAIT, grace))
+        before = prove(self._collect(leaks, again=False), context)  # a note is not worth a wait
+        leaks, may_end = self._wait(before, grace)
+        if _size(leaks) < _size(before):  # a thread that has ended may have left more garbage
+            leaks = prove(self._collect(leaks, again=True), context)
+        late = "not checked", f"whether it ends later: torchguard_grace is {grace:g} s"
+        leaks = [
+            replace(each, details=(*each.details, late)) if each.group.main_part in may_end else each for each in leaks
+        ]
+        return leaks + self._freed_by_us({part for leak in leaks for part in leak.group.parts})
+
+    def _drop_instance(self, leaks: list[Leak]) -> None:
+        on_self = held_by([self.options.runner.instance()], [leak.group for leak in leaks], self._context)
+        self._freed |= {
+            _key(leak.group): replace(leak, ended_by="dropping self") for leak in leaks if leak.group in on_self
+        }
+        if on_self:
+            self.options.runner.drop_instance()
+
+    def _freed_by_us(self, still_there: set[Tracked]) -> list[Leak]:
+        gone = [leak for leak in self._freed.values() if still_there.isdisjoint(leak.group.parts)]
+        on_self = [leak for leak in gone if leak.ended_by == "dropping self" and KINDS[leak.group.kind].kept_on_self]
+        # After an error the cycle is the traceback's, and not the test's fault.
+        return on_self + [leak for leak in gone if leak.ended_by == "collection" and not self.options.runner.raised]
+
+    def _remaining(self, leaks: list[Leak], *, anew: bool = False) -> list[Leak]:
+        """What is left of them. Each is described again if a part of it has gone, or if `anew`."""
+        left = []
+        for leak in leaks:
+            group = leak.group.remaining(self._context)
+            if group is leak.group and not anew:
+                left.append(leak)
+            elif group:
+                for now in describe([group], self.options.rules, self._context):
+                    left.append(replace(now, held=leak.held, note_reason=leak.note_reason, details=leak.details))
+        return left
+
+    def _wait(self, leaks: list[Leak], seconds: float) -> tuple[list[Leak], set[Tracked]]:
+        """Wait while something may still go by itself. Also returns the parts that a longer wait might see go."""
+        pause, waited, may_end = 0.0005, False, set[Tracked]()
+        while leaks:
+            # Ask this first: if the last busy thread ends in between, we still see all that it has closed.
+            may_end = self._worth_waiting_for([leak for leak in leaks if leak.held is not False])
+            leaks = self._remaining(leaks)
+            if not (may_end and leaks and unmocked.monotonic() < self._start + seconds):
+                break
+            unmocked.sleep(pause)
+            pause, waited = min(2 * pause, 0.02), True
+        # A process may have become a zombie meanwhile, or a save a broken file.
+        return self._remaining(leaks, anew=True) if waited else leaks, may_end
+
+    def _worth_waiting_for(self, leaks: list[Leak]) -> set[Tracked]:
+        context = self._context
+        threads, worth_it = Threads([leak.group for leak in leaks], self.scope, context), set[Tracked]()
+        for leak in leaks:
+            group, main = leak.group, leak.group.main_part
+            if self._needs_closing(group) or (main.native and leak.held):
+                may_end = threads.other_than_service_at_work
+            else:
+                parts = (part for part in group.parts if part.part_type is main.part_type)
+                may_end = any(context.ask(part, False, part.may_end, threads.at_work) for part in parts)
+            worth_it.update(group.parts if may_end else ())
+        return worth_it
+
+    def _needs_closing(self, group: Group) -> bool:
+        """Whether it runs until it is told to stop. Its own threads will never do that, but another thread might."""
+        runs_on = group.composite and group.composite.type.outlives_its_object
+        return group.is_running(self._context) or bool(runs_on and group.main_part.part_type is PartType.THREAD)
+
+    def _collect(self, leaks: list[Leak], *, again: bool) -> list[Leak]:
+        """The young generations first: that takes about 1% of a full collection's time."""
+        all_young = garbage.is_all_young(self.scope)
+        if _holdable(leaks):
+            leaks = self._collect_generation(leaks, garbage.YOUNG)
+        groups, done = _holdable(leaks), _full_collections() > self._full_collections and not again
+        if groups and not (done or (all_young and garbage.only_globals_hold(groups, self._context))):
+            leaks = self._collect_generation(leaks, garbage.FULL)
+        return leaks
+
+    def _collect_generation(self, leaks: list[Leak], generation: int) -> list[Leak]:
+        with_processes = {leak.group: leak for leak in leaks if leak.group.main_part.part_type is PartType.PROCESS}
+
+        def was_garbage(group: Group) -> None:
+            self._freed.setdefault(_key(group), replace(with_processes[group], ended_by="collection"))
+
+        garbage.collect(generation, list(with_processes), was_garbage, self._context)
+        return self._remaining(leaks)
+
+
+def _key(group: Group) -> object:
+    return group.composite or group.main_part
+
+
+def _holdable(leaks: list[Leak]) -> list[Group]:
+    return [leak.group for leak in leaks if leak.group.main_part.holdable]
+
+
+def _size(leaks: list[Leak]) -> int:
+    return sum(len(leak.group.parts) for leak in leaks)
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[garbage.FULL]["collections"])

@@ -1,0 +1,1 @@
+"""Walking objects, and the path that keeps one. Nothing here runs any of the user's code."""

@@ -1,0 +1,68 @@
+"""How this run was started, so that a replay or the user can start one like it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_torchguard.model import JUnitFile
+from pytest_torchguard.plugin.internals import last_failed_file, positional_arguments
+from pytest_torchguard.policy.settings import RunInfo, Settings
+
+#: Options that select tests, spread them or write reports, which a command to reproduce leaves out.
+_LEFT_OUT = (
+    *("-k", "-m", "-n", "--deselect", "--numprocesses", "--maxprocesses", "--dist", "--tx", "--maxfail"),
+    *("--junitxml", "--junit-xml", "--basetemp", "--html", "--report-log", "--splits", "--group"),
+    *("--cov", "--cov-report", "--cov-fail-under", "--pdb", "--trace", "--pyargs", "--cache-clear"),
+    *("--random-order", "--random-order-seed", "--random-order-bucket", "--randomly-seed"),
+    *("--lf", "--last-failed", "--ff", "--failed-first", "--nf", "--sw", "--stepwise"),
+    *("--torchguard", "--torchguard-json", "--torchguard-html", "--torchguard-baseline", "--torchguard-isolate"),
+    *("--torchguard-update-baseline", "--torchguard-report-only", "--torchguard-strict"),
+)
+
+
+def run_info(config: pytest.Config, settings: Settings) -> RunInfo:
+    return RunInfo(
+        settings=settings,
+        cwd=config.invocation_params.dir,
+        launcher=_launcher(config.invocation_params.dir),
+        args=list(config.invocation_params.args),
+        options=_plain_options(config),
+        ini_file=config.inipath,
+        junit=_junit_file(config),
+        last_failed=last_failed_file(config),
+    )
+
+
+def _launcher(cwd: Path) -> list[str]:
+    """`python -m pytest` can import from the current folder and `pytest` can't, so a replay must start the same way."""
+    main = sys.modules["__main__"]
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if spec := getattr(main, "__spec__", None):
+        return [*flags, "-m", spec.name.removesuffix(".__main__")]
+    script = cwd / getattr(main, "__file__", "")
+    return [*flags, str(script)] if script.is_file() else [*flags, "-m", "pytest"]
+
+
+def _plain_options(config: pytest.Config) -> list[str]:
+    kept, keeping, targets = [], True, positional_arguments(config)
+    for index, argument in enumerate(config.invocation_params.args):
+        if argument.startswith("-") and not argument[1:].isdigit():  # else it is the last option's value
+            keeping = (argument.partition("=")[0] if argument.startswith("--") else argument[:2]) not in _LEFT_OUT
+        if keeping and index not in targets:
+            kept.append(argument)
+    return ["--randomly-dont-reorganize", *kept] if config.pluginmanager.has_plugin("randomly") else kept
+
+
+def _junit_file(config: pytest.Config) -> JUnitFile | None:
+    if not (given := config.getoption("xmlpath", None)):
+        return None
+    path = config.invocation_params.dir / Path(os.path.expandvars(given)).expanduser()
+    old_mtime = path.stat().st_mtime_ns if path.exists() else None
+    return JUnitFile(path, config.getoption("junitprefix") or "", config.getini("junit_suite_name"), old_mtime)
+
+
+def files_of(items: list[pytest.Item]) -> list[str]:
+    return list(dict.fromkeys(item.nodeid.partition("::")[0] for item in items))

@@ -1,0 +1,29 @@
+"""What a replay is asked to run, and what it tells of its collection."""
+
+import re
+from typing import NamedTuple
+
+
+class ReplayRequest(NamedTuple):
+    """It is posted as `request` in the replay's mailbox, before the replay starts."""
+
+    tests: list[str]
+    #: The files to collect. None is whatever the replay's arguments say.
+    files: list[str] | None = None
+    #: The status for pytest to choose, whatever these tests do. Without it, a wrong status could pass for the right.
+    status: int | None = None
+    exit_timeout: float | None = None
+
+
+class Collected(NamedTuple):
+    """A replay posts this as `collected` once its pytest has finished."""
+
+    #: The files in which tests were found.
+    files: list[str]
+    #: The files and folders that failed or were skipped, each with the reason.
+    uncollected: dict[str, str]
+
+
+def without_group(nodeid: str) -> str:
+    """Under --dist=loadgroup, xdist appends "@group" to a node id. A replay runs without xdist."""
+    return re.sub(r"@[^\]/:]*$", "", nodeid) if "::" in nodeid else nodeid

@@ -1,1 +1,0 @@
-"""Judging interpreter exit from outside, and blaming the test that broke it."""

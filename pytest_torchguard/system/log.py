@@ -1,0 +1,141 @@
+"""Records that one process appends for another to read. They outlive the writer, however it dies."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+from pickle import UnpicklingError, dumps, load
+from typing import Any
+
+from pytest_torchguard.model import TestRecord
+from pytest_torchguard.system.patching import unpatched
+from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
+
+#: Tells a new pytest where its mailbox is. The plugin unsets it, so that a nested pytest run does not use it.
+MAILBOX_VARIABLE = "_PYTEST_TORCHGUARD_FOLDER"
+_APPENDING = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+class Log:
+    """Any process can append to it, and each reads it at its own pace."""
+
+    def __init__(self, path: str, read_from: int = 0) -> None:
+        self.path = path
+        self._read_to = read_from
+        self._kept: OwnDescriptor | None = None
+
+    @classmethod
+    def unnamed(cls) -> Log:
+        """For this process and its forks. It leaves no file behind."""
+        log = cls("")
+        if hasattr(os, "memfd_create"):
+            fd = unpatched(os.memfd_create)("torchguard")
+            log._kept = OwnDescriptor(f"/proc/self/fd/{fd}", _APPENDING)
+            unmocked.close(fd)
+        else:
+            fd, path = tempfile.mkstemp(prefix="torchguard-")
+            unmocked.close(fd)
+            # On Windows an open file can't be unlinked, but can go when it is closed.
+            log._kept = OwnDescriptor(path, _APPENDING | getattr(os, "O_TEMPORARY", 0))
+            if sys.platform != "win32":
+                os.unlink(path)
+        return log
+
+    def open(self) -> int:
+        return unmocked.open(self.path, _APPENDING | os.O_CREAT, 0o600)
+
+    def keep_open(self) -> None:
+        """That is quicker, and works also when a test has used up all descriptors."""
+        self._kept = OwnDescriptor(self.path, _APPENDING | os.O_CREAT)
+
+    def close(self) -> None:
+        if self._kept:
+            self._kept.close()
+
+    def _descriptor(self) -> tuple[int, bool]:
+        """One that leads to the file, and whether it was opened just for this use."""
+        if self._kept and self._kept.size() is not None:  # else a test has closed it
+            return self._kept.fd, False
+        return self.open(), True
+
+    def append(self, record: object) -> None:
+        data = dumps(record)
+        fd, is_new = self._descriptor()
+        try:
+            while data := data[unmocked.write(fd, data) :]:
+                pass
+        finally:
+            if is_new:
+                unmocked.close(fd)
+
+    def size(self) -> int:
+        if self._kept and (size := self._kept.size()) is not None:
+            return size
+        if not self.path:
+            raise OSError("a test has closed the plugin's log")
+        return unmocked.stat(self.path).st_size if exists(self.path) else 0
+
+    def unread(self) -> list[Any]:
+        start, end = self._read_to, self.size()
+        if end <= start:
+            return []
+        fd, is_new = self._descriptor()
+        try:
+            stream = io.BytesIO(unmocked.pread(fd, end - start, start))
+        finally:
+            if is_new:
+                unmocked.close(fd)
+        records, whole = [], 0
+        with contextlib.suppress(EOFError, UnpicklingError):  # the last may be only half written
+            while True:
+                records.append(load(stream))
+                whole = stream.tell()
+        self._read_to = start + whole
+        return records
+
+
+class Mailbox:
+    """A private folder with a log for each name."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @classmethod
+    def create(cls, parent: Mailbox | None = None) -> Mailbox:
+        return cls(tempfile.mkdtemp(prefix="" if parent else "torchguard-", dir=parent.path if parent else None))
+
+    def file(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def log(self, name: str, read_from: int = 0) -> Log:
+        return Log(self.file(name), read_from)
+
+    def has(self, name: str) -> bool:
+        return exists(self.file(name))
+
+    def post(self, name: str, record: object) -> None:
+        self.log(name).append(record)
+
+    def read(self, name: str) -> list[Any]:
+        return self.log(name).unread()
+
+    def last(self, name: str) -> Any:
+        return next(reversed(self.read(name)), None)
+
+    def text(self, name: str) -> str:
+        """Of a file that something else than a `Log` has written, such as faulthandler."""
+        return read_file(self.file(name)).decode(errors="replace") if self.has(name) else ""
+
+    def tests(self) -> dict[str, TestRecord]:
+        """The latest record of each test, in the order in which the tests started."""
+        latest = {fields[0]: fields for fields in self.read("tests")}
+        return {nodeid: TestRecord(*fields) for nodeid, fields in latest.items()}
+
+    def running_tests(self) -> list[str]:
+        return [test.nodeid for test in self.tests().values() if test.outcome == "running"]
+
+    def inner(self) -> list[Mailbox]:
+        return [Mailbox(path) for path in sorted(entry.path for entry in os.scandir(self.path) if entry.is_dir())]

@@ -1,0 +1,88 @@
+"""The watcher: pytest's parent process. It waits for pytest's end, has that reported, and ends as it should.
+
+These are the names that pytest posts under in its mailbox, in the order of a run:
+
+    info                 a `RunInfo`
+    root, stall          the project's folder, once stacks are wanted; the seconds after which a test has stalled
+    tests                the fields of a `TestRecord`, when a test starts and when it has finished
+    findings, faults     what has been found or switched off so far
+    own stacks, timeout  a test that has stalled, with this process's stacks; that pytest-timeout is about to fire
+    run                  a `FinishedRun`
+    summarized           that pytest has printed its summary
+    unconfigured         that pytest has run its last hook
+
+`exit/records.py` has those that follow. Each xdist worker has a mailbox inside pytest's, whose watcher posts `end`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from pytest_torchguard.exit.records import FinishedRun, Outcome
+from pytest_torchguard.exit.verdict import ExitVerdict
+from pytest_torchguard.policy.settings import RunInfo
+from pytest_torchguard.report.files import write_reports
+from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.watcher.linux import GroupSignalDetector, InheritedSignals, become_parent
+from pytest_torchguard.watcher.supervisor import Supervisor, end_as
+
+if TYPE_CHECKING:
+    from pytest_torchguard.watcher.cut_short import CutShortReport
+
+
+def watch_command(*command: str) -> NoReturn:
+    mailbox, inherited = Mailbox.create(), become_parent()
+    watch(Supervisor(inherited).spawn(command, mailbox), mailbox.path, inherited, GroupSignalDetector())
+
+
+def watch(pid: int, path: str, inherited: InheritedSignals, detector: GroupSignalDetector) -> NoReturn:
+    mailbox, supervisor = Mailbox(path), Supervisor(inherited)
+    status = 3  # pytest's "internal error", in case the waiting itself fails
+
+    @functools.cache
+    def cut_short() -> CutShortReport:
+        from pytest_torchguard.watcher.cut_short import CutShortReport  # a clean run never needs it
+
+        return CutShortReport(pid, mailbox, say)
+
+    try:
+        end = supervisor.wait(pid, mailbox, detector, cut_short)
+        status = end.status
+        detector.stop()
+        status = _report(Outcome.read(end, mailbox), supervisor, cut_short)
+    except Exception as error:
+        print(f"torchguard: switched off exit after a fault: {error!r}", file=sys.stderr, flush=True)
+        info = mailbox.last("info")
+        status = status or int(bool(info and info.settings.strict))
+    finally:
+        shutil.rmtree(mailbox.path, ignore_errors=True)
+        end_as(status)
+
+
+def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], CutShortReport]) -> int:
+    """Say how pytest and its workers ended, and return the status to end with."""
+    mailbox = outcome.mailbox
+    info: RunInfo | None = mailbox.last("info")
+    finished: FinishedRun | None = mailbox.last("run")
+    if info is None:
+        return outcome.end.status
+    os.chdir(info.cwd)
+    if finished is None or not mailbox.has("unconfigured"):
+        cut_short().give(outcome.end.status)
+    elif outcome.manifest and outcome.end.interrupted:
+        write_reports(finished.run, info.settings)
+        say("torchguard: interpreter exit was not judged: a signal interrupted it")
+    elif outcome.manifest:
+        return ExitVerdict(info, finished, supervisor.replay, say).give(outcome, outcome.manifest.status)
+    return outcome.end.status
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, f"{text}\n".encode(errors="backslashreplace"))
