@@ -9,9 +9,7 @@ A leak takes these forms on its way:
 """
 
 import contextlib
-import gc
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from pytest_torchguard.blame.findings import Reported, to_findings
@@ -109,24 +107,9 @@ def checking(scopes: Scopes, scope: OwnerScope, options: CheckOptions, work: Cal
     outlasted = () if inside_test else (BaseException,)
     # The scope runs again, so that an error in one of its objects' finalizers is its own.
     running = contextlib.nullcontext() if inside_test else scopes.running(scope)
-    context.checking = True
     try:
-        with options.pause_timeout(), context.faults.outlasting(*outlasted), _undisturbed(), running:
+        with options.pause_timeout(), context.faults.outlasting(*outlasted), context.check_under_way(), running:
             return context.faults.attempt(_BLAME, None, work)
     finally:
-        context.checking = False
         if inside_test:
             scopes.end_check()
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    gc_was_enabled = gc.isenabled()
-    try:
-        gc.disable()  # so that we can tell what only our own collection frees
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
-            yield
-    finally:
-        if gc_was_enabled:
-            gc.enable()

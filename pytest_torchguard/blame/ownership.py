@@ -51,7 +51,9 @@ def _likely_fixtures(groups: list[Group], scopes: Scopes) -> dict[Group, OwnerSc
     likely: dict[Tracked, OwnerScope] = {}
     for kind, tracker in scopes.trackers.items() if scopes.fixtures else ():
         if left := [part for part in native if part.kind == kind]:
-            likely |= context.faults.attempt(kind, dict[Tracked, OwnerScope](), tracker.likely_fixtures, left, scopes.fixtures)
+            likely |= context.faults.attempt(
+                kind, dict[Tracked, OwnerScope](), tracker.likely_fixtures, left, scopes.fixtures
+            )
     in_globals = chains_to([native[part] for part in likely], user_globals(context.sources), context) if likely else {}
     return {native[part]: fixture for part, fixture in likely.items() if native[part] not in in_globals}
 

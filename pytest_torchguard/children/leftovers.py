@@ -13,7 +13,10 @@ def pack(item: Tracked) -> bytes:
         return b""
     left = copy.copy(left)
     del left.creation
-    return pickle.dumps(left)
+    try:
+        return pickle.dumps(left)
+    except (TypeError, pickle.PicklingError):  # it refers to objects of this process, so only its description can leave
+        return pack(Event(item.kind, item.creation, item.describe()))
 
 
 class Leftover(Tracked):

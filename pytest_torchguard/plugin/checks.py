@@ -29,30 +29,34 @@ class Checks:
     def is_needed(self, scope: OwnerScope) -> bool:
         return bool(scope.tracked or self._children or scope in self._seen_early)
 
-    def load(self, module: str) -> bool:
+    def _load(self, module: str) -> bool:
         """Import one of the engine's modules, even if a test has used up all descriptors. False after a fault."""
         lend_to, name = self._context.system.spare.lend_to, f"pytest_torchguard.blame.{module}"
         return bool(self._context.faults.attempt("blame", None, lend_to, importlib.import_module, name))
 
     def early(self, scope: OwnerScope, options: CheckOptions) -> None:
         """Before a wider fixture's teardown, which may end the scope's leak by chance."""
-        if scope not in self._seen_early and self._context.alive(scope.tracked) and self.load("check"):
-            from pytest_torchguard.blame.check import check_early
+        if scope not in self._seen_early and self._context.alive(scope.tracked):
+            with self._context.check_under_way():  # already now, or the import would set off a collection
+                if self._load("check"):
+                    from pytest_torchguard.blame.check import check_early
 
-            self._seen_early[scope] = check_early(self._scopes, scope, options)
+                    self._seen_early[scope] = check_early(self._scopes, scope, options)
         if self._children:
             self._children.ask(scope, options)
 
     def final(self, scope: OwnerScope, options: CheckOptions, inside: Sequence[Reported] = ()) -> list[Finding]:
         """`inside` is what `leak_guard` has found while the test ran."""
         early, reported = self._seen_early.pop(scope, []), list(inside)
-        if (early or self._context.alive(scope.tracked)) and self.load("check"):
-            from pytest_torchguard.blame.check import check
+        if early or self._context.alive(scope.tracked):
+            with self._context.check_under_way():
+                if self._load("check"):
+                    from pytest_torchguard.blame.check import check
 
-            reported += check(self._scopes, scope, options, early)
+                    reported += check(self._scopes, scope, options, early)
         of_children = self._children.check(scope, options) if self._children else []
         findings = [each.finding for each in reported]
-        if reported and self._context.options.cleanup and self.load("cleanup"):
+        if reported and self._context.options.cleanup and self._load("cleanup"):
             from pytest_torchguard.blame.cleanup import clean_up
 
             findings = clean_up(self._scopes, scope, reported, options)
@@ -63,7 +67,7 @@ class Checks:
 
     def explain(self, error: BaseException, stderr: str) -> list[str]:
         """Lines on the cause of a test's error, if leaks are known to cause it, and on what else may have."""
-        if not self.load("causes"):
+        if not self._load("causes"):
             return []
         from pytest_torchguard.blame.causes import causes_of
 

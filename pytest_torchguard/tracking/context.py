@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import gc
 import sys
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -92,6 +94,20 @@ class TrackerContext:
         self.current, self.test_thread = scope, unmocked.get_ident()
         for listener in self.on_switch:
             listener(scope)
+
+    @contextlib.contextmanager
+    def check_under_way(self) -> Iterator[None]:
+        was_checking, gc_was_enabled = self.checking, gc.isenabled()
+        try:
+            self.checking = True
+            gc.disable()  # so that we can tell what only our own collection frees
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
+                yield
+        finally:
+            self.checking = was_checking
+            if gc_was_enabled:
+                gc.enable()
 
     def creation(self) -> Creation:
         """Record that the calling code is creating something: for which owner, where, and as a part of what."""

@@ -12,7 +12,8 @@ FORK = multiprocessing.get_context("fork")
 def sleep_once_ready(ready):
     signal.signal(signal.SIGTERM, lambda *args: sys.exit(1))
     ready.set()
-    time.sleep(60)
+    for _ in range(600):  # a signal that comes just before a sleep is handled only after it
+        time.sleep(0.1)
 
 
 def test_error_unread():

@@ -12,7 +12,7 @@ import re
 import sys
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.kinds.fd.descriptor import Descriptor, OpenDescriptor, is_named_file
