@@ -43,12 +43,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("probe_own_time"):
         from pytest_torchguard.blame.scopes import Scopes
+        from pytest_torchguard.plugin.checks import Checks
         from pytest_torchguard.plugin.guard import Guard
         from pytest_torchguard.system.patching import Patches
 
         gc.callbacks.append(_time_own_collections)
         for cls, names in [
-            (Monitor, ["__init__", "poll", "close", "check", "check_early", "explain"]),
+            (Scopes, ["__init__", "poll", "close"]),
+            (Checks, ["early", "final", "explain"]),
             (Guard, ["__init__"]),
             (Patches, ["notify"]),
         ]:

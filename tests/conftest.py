@@ -7,7 +7,9 @@ pytest.register_assert_rewrite("harness")
 
 from harness import XDIST, Suite  # noqa: E402
 
-collect_ignore = [] if sys.platform == "linux" else ["exit", "replay", "watcher", "children", "kinds/cuda", "test_docs.py"]
+collect_ignore = (
+    [] if sys.platform == "linux" else ["exit", "replay", "watcher", "children", "kinds/cuda", "test_docs.py"]
+)
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from harness import LEAK
 
+from pytest_torchguard.exit import signatures
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.plugin import marks, options
-from pytest_torchguard.exit import signatures
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,7 +28,7 @@ def test_kinds_page_lists_every_kind_and_check():
     assert first_column("kinds.md") == set(KINDS)
     text = (ROOT / "docs/kinds.md").read_text()
     exits = [value.name for value in vars(signatures).values() if isinstance(value, signatures.Signature)]
-    assert [name for kind in KINDS.values() for name in kind.check_names if f"`{name}`" not in text] == []
+    assert [name for kind in KINDS.values() for name in kind.check_names() if f"`{name}`" not in text] == []
     assert first_column("exit.md") == set(exits)
 
 
@@ -37,23 +37,71 @@ def test_formats_page_lists_every_json_field(suite):
     assert first_column("formats.md", until="## Baseline") == {*report, *report["findings"][0]}
 
 
-def test_contributing_pages_kind_works_as_written(suite):
+@pytest.fixture
+def with_contributing_pages_kind(suite):
     # `python -m pytest` imports the copy, because it is in the current folder.
     kinds = shutil.copytree(ROOT / "pytest_torchguard", suite.path / "pytest_torchguard") / "kinds"
     example = re.search(r"## Adding a kind.*?```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
     (kinds / "folder.py").write_text(example[1])
     (kinds / "__init__.py").write_text((kinds / "__init__.py").read_text().replace('"exit",', '"folder", "exit",'))
-    suite.write("""
-        import os, tempfile
-        def test_leaks(tmp_path): tempfile.mkdtemp(dir=tmp_path)
-        def test_clean(tmp_path): os.rmdir(tempfile.mkdtemp(dir=tmp_path))
-    """)
-    assert suite.guarded("test_it.py").verdicts == [("test_leaks", "fail", "folder")]
+    return suite
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+FOLDERS = """
+    import multiprocessing, os, subprocess, sys, tempfile, pytest
+
+    def leaks(parent): tempfile.mkdtemp(dir=parent)
+    def clean(parent): os.rmdir(tempfile.mkdtemp(dir=parent))
+
+    @pytest.fixture(params=[leaks, clean])
+    def job(request): return request.param
+
+    def test_here(job, tmp_path): job(tmp_path)
+
+    @pytest.mark.forked
+    def test_forked(job, tmp_path): job(tmp_path)
+
+    @pytest.mark.parametrize("method", ["fork", "spawn"])
+    def test_child(job, method, tmp_path):
+        child = multiprocessing.get_context(method).Process(target=job, args=(tmp_path,))
+        child.start()
+        child.join()
+
+    def test_script(job, tmp_path):
+        subprocess.run([sys.executable, "-c", f"import test_it; test_it.{job.__name__}({str(tmp_path)!r})"], check=True)
+"""
+
+
+def test_contributing_pages_kind_works_as_written_in_every_process(with_contributing_pages_kind):
+    result = with_contributing_pages_kind.write(FOLDERS).guarded(
+        "test_it.py", "-ppytest_forked", "--torchguard-children"
+    )
+    tests = "child[leaks-fork]", "child[leaks-spawn]", "forked[leaks]", "here[leaks]", "script[leaks]"
+    assert result.verdicts == [(f"test_{test}", "fail", "folder") for test in tests]
+    assert result.report["switched_off"] == {}
+
+
+def test_contributing_pages_map_has_the_layers_in_their_order():
+    layers = re.search(r"layers = \[(.*?)]", (ROOT / "pyproject.toml").read_text(), re.DOTALL)[1]
+    rows = re.findall(r"^\| `(\w+)(?:/|\.py)` \|.*\|(.*)\|$", (ROOT / "CONTRIBUTING.md").read_text(), re.MULTILINE)
+    assert [layer for layer, _ in rows] == re.findall(r"\w+", layers)
+    files = [f"{layer}/{file}" for layer, start in rows for file in re.findall(r"`(.*?)`", start)]
+    files += re.findall(rf"`((?:{'|'.join(dict(rows))})/[\w/]+\.py)`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert [file for file in files if not (ROOT / "pytest_torchguard" / file).exists()] == ["kinds/folder.py"]
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)}
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []

@@ -1,5 +1,3 @@
-from pytest_torchguard.heap.walk import reached
-
 SOURCE = """
     import functools, logging, threading
     from types import SimpleNamespace
@@ -78,22 +76,6 @@ def test_kept_by(suite):
         "traceback": "test_it.ERRORS[0].__traceback__.tb_frame.f_locals['log']",
         "thread": "thread 'writer', in work(): log",
     }
-
-
-def test_search_gives_up_at_its_bound(suite):
-    suite.write("""
-        from pytest_torchguard.blame import holders
-        holders._MOST_STEPS = 0
-        KEPT = []
-        def test_leaks(): KEPT.append(open(__file__))
-    """)
-    (finding,) = suite.guarded().findings
-    assert (finding["severity"], finding["holder"]) == ("fail", None)
-
-
-def test_newest_item_of_a_long_list_is_found_at_once():
-    kept = [[number] for number in range(10_000)]
-    assert reached([kept], {id(kept[-1]), id(kept[0])}, limit=2) == {id(kept[-1])}
 
 
 def test_message_is_enough_to_fix_the_leak(suite):

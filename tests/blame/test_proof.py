@@ -26,13 +26,13 @@ def test_libraries(suite):
         if not importlib.util.find_spec(name):
             pytest.skip(f"needs {name}")
     found = holders(suite.check_scenario("libraries", "--torchguard-strict"))
-    assert found["test_arrow_file_kept"] == "test_libraries.KEPT[0]"
+    assert found["test_arrow_file_kept"] is None  # nothing shows which file a native object has
     assert found["test_view_of_a_memmap_kept"].startswith("test_libraries.KEPT[3].base")
 
 
 @pytest.mark.linux
 @linux_only
-def test_a_likely_holder_only_warns(suite):
+def test_a_native_object_nearby_is_no_proof(suite):
     suite.write("""
         import ctypes, os
         KEPT = [os.scandir()]
@@ -47,10 +47,10 @@ def test_a_likely_holder_only_warns(suite):
     """)
     result = suite.guarded()
     assert result.verdicts == [
-        ("test_beside_a_new_one", "warn", "fd"),
+        ("test_beside_a_new_one", "note", "fd"),
         ("test_beside_an_old_native_object", "note", "fd"),
     ]
-    assert result.findings[0]["holder"] == "test_it.KEPT[1]"
+    assert [note["holder"] for note in result.notes] == [None, None]
 
 
 def test_a_librarys_pool_is_no_leak_unless_each_call_adds_one(suite):

@@ -1,7 +1,5 @@
 """The grace time here is longer than the harness waits, so a needless wait fails the test without any timing."""
 
-import sys
-
 import pytest
 
 NO_WAIT_IS_NEEDED = "-otorchguard_grace=1000"
@@ -41,19 +39,24 @@ def test_idle_threads_make_no_leak_wait(suite):
 
 
 @pytest.mark.linux
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="its sleep() does not tell when it ends")
-def test_the_tests_own_idle_threads_and_notes_wait_for_nothing(suite):
+def test_the_tests_own_sleeping_threads_and_notes_wait_for_nothing(suite):
     suite.write(IDLE, "conftest.py").write("""
-        import ctypes, conftest
-        def test_blocked(): conftest.start(*conftest.blocked())
-        def test_on_input(): conftest.start(*conftest.ON_INPUT)
+        import ctypes, queue, threading, conftest
+        def test_asleep(): conftest.start(threading.Event().wait, queue.Queue().get, conftest.LISTENER.accept)
         def test_note(): ctypes.CDLL(None).eventfd(0, 0)
     """)
-    assert suite.guarded(NO_WAIT_IS_NEEDED).verdicts == [
-        ("test_blocked", "fail", "thread"),
-        ("test_note", "note", "fd"),
-        ("test_on_input", "fail", "thread"),
-    ]
+    assert suite.guarded(NO_WAIT_IS_NEEDED).verdicts == [("test_asleep", "fail", "thread"), ("test_note", "note", "fd")]
+
+
+@pytest.mark.linux
+def test_the_tests_own_threads_that_may_wake_fail_after_the_grace_time(suite):
+    suite.write(IDLE, "conftest.py").write("""
+        import conftest
+        def test_blocked(): conftest.start(*conftest.blocked())
+        def test_on_input(): conftest.start(*conftest.ON_INPUT)
+    """)
+    result = suite.guarded("-otorchguard_grace=0.1")
+    assert result.verdicts == [("test_blocked", "fail", "thread"), ("test_on_input", "fail", "thread")]
 
 
 def test_a_thread_at_work_gets_its_time(suite):

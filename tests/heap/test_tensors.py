@@ -30,7 +30,7 @@ SOURCE = """
     def test_dense_gradient():
         weight = leaf()
         weight.sum().backward()
-        walk = Walk({address(weight.grad)}, 1000, class_data=False)
+        walk = Walk({address(weight.grad)})
         [(_, gradient)] = walk.matches([weight])
         assert [step.text for step in follow(walk.chain_to(gradient))] == [".grad"]
         assert walk.outermost_tensor(gradient) is weight
@@ -63,7 +63,7 @@ SOURCE = """
     def test_chain_ends_at_the_graph():
         weight = leaf()
         loss = weight.sum() + 1 + 1
-        walk = Walk({address(weight)}, 1000, class_data=False)
+        walk = Walk({address(weight)})
         [(_, found)] = walk.matches([[loss]])
         assert [step.text for step in follow(walk.chain_to(found))] == ["[0]", ".grad_fn"]
         assert walk.outermost_tensor(found) is loss

@@ -64,14 +64,22 @@ def test_verdicts_under_hostile_tests(suite, hostility):
 def test_forked_child_is_left_alone(suite):
     suite.write("""
         import os, threading
+        from pytest_torchguard.tracking.context import TrackerContext
 
-        def test_forks():
-            pid = os.fork()
-            if pid == 0:
-                kept = open(__file__)
+        def test_forks(monkeypatch):
+            recorded, creation = [], TrackerContext.creation
+            monkeypatch.setattr(TrackerContext, "creation", lambda self: recorded.append(1) or creation(self))
+
+            def count_records():
+                recorded.clear()
+                os.close(os.open(__file__, os.O_RDONLY))
                 threading.Thread(target=int).start()
-                os._exit(7)
+                return len(recorded)
+
+            if (pid := os.fork()) == 0:
+                os._exit(7 + count_records())
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+            assert count_records() == 2
     """)
     result = suite.guarded()
     assert (result.status, result.findings) == (0, [])
@@ -96,15 +104,22 @@ CLEAN = "import threading\ndef test_one(): threading.Timer(0.01, open(__file__).
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize(
-    "kind", [pytest.param(k, id=k.name, marks=[pytest.mark.torch] * (k.module == "torch")) for k in KINDS.values()]
-)
+@pytest.mark.torch
 @pytest.mark.parametrize("method", ["__init__", "poll"])
-def test_fault_in_a_tracker(suite, kind, method):
-    if kind.tracker is Tracker:
-        pytest.skip("it has no tracker")
-    suite.write(breaking(f"kinds.{kind.name}", f"KIND.tracker.{method}"), "conftest.py")
-    assert_contained(suite.write(f"import {kind.module}\n{CLEAN}").guarded(), kind.name)
+def test_fault_in_each_tracker(suite, method):
+    kinds = [name for name, kind in KINDS.items() if getattr(kind.tracker, method) is not getattr(Tracker, method)]
+    conftest = "".join(breaking(f"kinds.{kind}", f"KIND.tracker.{method}") for kind in kinds)
+    result = suite.write(conftest, "conftest.py").write(f"import torch\n{CLEAN}").guarded()
+    assert len(kinds) > 3
+    for kind in kinds:
+        assert_contained(result, kind)
+
+
+@pytest.mark.parametrize("method", ["__init__", "poll"])
+def test_fault_in_one_tracker_leaves_the_others_on(suite, method):
+    result = suite.write(breaking("kinds.process", f"KIND.tracker.{method}"), "conftest.py").write(LEAK).guarded()
+    assert_contained(result, "process", status=1)
+    assert (result.junit("failure"), list(result.report["switched_off"])) == (["test_leaks"], ["process"])
 
 
 @pytest.mark.parametrize(
@@ -113,9 +128,9 @@ def test_fault_in_a_tracker(suite, kind, method):
         ("kinds.fd", "Descriptors._recorded", "fd"),
         ("kinds.fd", "OpenDescriptor.alive", "fd"),
         ("kinds.fd", "OpenDescriptor.describe", "fd"),
-        ("blame.monitor", "group_parts", "blame"),
-        ("system.imports", "Imports.install", "import tracking"),
-        ("plugin.activation", "Monitor", "the guard"),
+        ("blame.check", "group_parts", "blame"),
+        ("system.imports", "_Probe.run", "import tracking"),
+        ("plugin.activation", "Scopes", "the guard"),
     ],
 )
 def test_fault_while_judging(suite, mode, module, target, check):
@@ -126,17 +141,18 @@ def test_fault_while_judging(suite, mode, module, target, check):
 @pytest.mark.parametrize(
     ("module", "target", "check"),
     [
-        ("report.files", "render", "the JSON report"),
-        ("report.files", "render", "the HTML report"),
+        ("report.json_report", "render", "the JSON report"),
+        ("report.html_report", "render", "the HTML report"),
         ("plugin.results", "summary", "the summary"),
-        ("plugin.results", "annotation_lines", "annotations"),
+        ("report.github", "annotation_lines", "annotations"),
         ("policy.staleness", "RunCoverage.reconcile", "the baseline"),
     ],
 )
 def test_fault_in_a_reporter(suite, module, target, check):
-    suite.write(CLEAN).write(breaking(module, target), "conftest.py")
+    suite.write(LEAK).write(breaking(module, target), "conftest.py")
     suite.write("torchguard baseline, format 1", "known.txt")
-    assert_contained(suite.guarded("--torchguard-html=report.html", "--torchguard-baseline=known.txt"), check)
+    flags = "-otorchguard_warn=fd", "--torchguard-html=report.html", "--torchguard-baseline=known.txt"
+    assert_contained(suite.guarded(*flags), check)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +204,6 @@ def test_full_disk_while_amending_reports_keeps_the_exit_verdict(suite):
 @pytest.mark.linux
 def test_no_room_for_the_watchers_records(suite):
     full = "OSError(errno.ENOSPC, 'No space left on device')"
-    suite.write(CLEAN).write(breaking("shutdown.mailbox", "Mailbox.post", full), "conftest.py")
+    suite.write(CLEAN).write(breaking("system.log", "Mailbox.post", full), "conftest.py")
     assert_contained(suite.guarded(), "exit")
     assert suite.write(LEAK).guarded().junit("failure") == ["test_leaks"]

@@ -128,7 +128,7 @@ def test_bare_kind_in_the_ini_file_switches_the_check_off(suite):
     [
         ("def test_clean(tmp_path): (tmp_path / 'a').write_text('a')", [], []),
         (BUSY_THREAD, ["-otorchguard_allow=thread:wandb-*"], []),
-        (LEAK, [], ["full", "young"]),
+        (LEAK, [], ["young"]),
         ("import os\ndef test_it(): os.pipe()", [], ["full", "young"]),
         (f"import subprocess\ndef test_it(): subprocess.Popen({SLEEP!r})", [], ["full", "young"]),
         ("from board.event_file_writer import *\ndef test_it(): EventFileWriter()", [], ["full", "young"]),
@@ -149,7 +149,7 @@ def test_import_that_finds_nothing_costs_no_poll(suite):
 
         def test_imports(monkeypatch):
             polls = []
-            monkeypatch.setattr(Monitor, "poll", lambda self, **options: polls.append(self))
+            monkeypatch.setattr(Scopes, "poll", lambda self, **options: polls.append(self))
             with contextlib.suppress(ImportError):
                 import no_such_module
             assert not polls

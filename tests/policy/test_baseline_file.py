@@ -47,12 +47,12 @@ def test_format_2(tmp_path):
 
 
 @pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2], ids=["format 1", "format 2"])
-def test_rewriting_changes_nothing(tmp_path, sample):
+def test_rewriting_changes_nothing_but_the_format(tmp_path, sample):
     read(tmp_path, sample).write(tmp_path / "known.txt")
-    assert (tmp_path / "known.txt").read_text() == sample
+    assert (tmp_path / "known.txt").read_text() == sample.replace("format 1", "format 2")
 
 
-def test_format_1_becomes_2_with_its_first_fifth_column(tmp_path):
+def test_format_1_takes_an_entry_with_a_fifth_column(tmp_path):
     baseline = read(tmp_path, SAMPLE)
     baseline.update([Entry("z", "fd", "z.py", "z", "through lmdb")], [])
     baseline.write(tmp_path / "known.txt")

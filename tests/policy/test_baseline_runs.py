@@ -115,7 +115,7 @@ def test_leak_that_now_ends_in_the_grace_time_or_by_a_collection_is_stale(suite)
     assert (result.findings, result.report["stale"], len(entries(suite))) == ([], entries(suite), 2)
 
 
-NO_LONGER_BLAMED = """
+NOT_BLAMED = """
 import multiprocessing.resource_tracker, pytest, warnings
 
 @pytest.fixture(scope="module")
@@ -136,7 +136,7 @@ def test_careless(careless): careless.append(open(__file__))
 def test_fixed(): pass
 def test_warning(): warnings.warn(UserWarning(open(__file__)))
 """
-RELEASED = """torchguard baseline, format 1
+ENTRIES = """torchguard baseline, format 1
 test_it.py::test_careless | fd | test_it.py | test_careless
 test_it.py::test_fixed | fd | test_it.py | test_fixed
 test_it.py::test_singleton | process | test_it.py | test_singleton
@@ -146,37 +146,35 @@ test_it.py::test_warning | fd | test_it.py | test_warning
 
 
 @pytest.mark.linux
-def test_released_entry_for_what_is_no_longer_blamed_is_not_stale_and_an_update_drops_it(suite, mode):
-    suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED).write(RELEASED, "known.txt")
-    result = suite.guarded(*mode)
-    assert (result.status, result.report["stale"]) == (0, [RELEASED.splitlines()[2]])
-    suite.guarded("--torchguard-update-baseline", *mode)
+@pytest.mark.parametrize("format", ["format 1", "format 2"])
+def test_entry_for_what_is_not_blamed_on_its_owner_is_stale_and_an_update_drops_it(suite, format):
+    suite.ini("torchguard_baseline = known.txt").write(NOT_BLAMED).write(
+        ENTRIES.replace("format 1", format), "known.txt"
+    )
+    result = suite.guarded()
+    assert (result.report["stale"], result.verdicts) == (ENTRIES.splitlines()[1:], [("careless", "fail", "fd")])
+    suite.guarded("--torchguard-update-baseline")
     assert (suite.path / "known.txt").read_text().splitlines() == [
         "torchguard baseline, format 2",
         "test_it.py::careless | fd | test_it.py | test_careless",
     ]
 
 
-def test_released_entry_for_what_is_now_a_note_is_not_stale(suite):
-    released = "torchguard baseline, format 1\ntest_it.py::test_it | state | test_it.py | test_it\n"
+def test_entry_for_a_note_is_stale_and_an_update_drops_it(suite):
+    entry = "test_it.py::test_it | state | test_it.py | test_it"
     suite.ini("torchguard_baseline = known.txt").write("import os\ndef test_it(): os.environ['MASTER_PORT'] = '1'")
-    result = suite.write(released, "known.txt").guarded("--torchguard-strict")
-    assert (result.status, result.verdicts) == (0, [("test_it", "note", "state")])
+    result = suite.write(f"torchguard baseline, format 1\n{entry}", "known.txt").guarded()
+    assert (result.status, result.verdicts, result.report["stale"]) == (0, [("test_it", "note", "state")], [entry])
     suite.guarded("--torchguard-update-baseline")
     assert "test_it" not in (suite.path / "known.txt").read_text()
 
 
 @pytest.mark.linux
-def test_partial_update_leaves_a_released_file_in_its_format(suite):
-    suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED).write(RELEASED, "known.txt")
+def test_partial_update_keeps_the_other_entries_of_format_1(suite):
+    suite.ini("torchguard_baseline = known.txt").write(NOT_BLAMED).write(ENTRIES, "known.txt")
     suite.guarded("--torchguard-update-baseline", "-k", "fixed")
-    assert suite.guarded("--torchguard-strict").status == 0
-
-
-def test_in_format_2_a_leak_that_a_fixture_now_closes_is_stale(suite):
-    suite.ini("torchguard_baseline = known.txt").write(NO_LONGER_BLAMED)
-    result = suite.write(RELEASED.replace("format 1", "format 2"), "known.txt").guarded("-k", "tidy")
-    assert result.report["stale"] == [RELEASED.splitlines()[4]]
+    lines = [line for line in ENTRIES.replace("format 1", "format 2").splitlines() if "test_fixed" not in line]
+    assert (suite.path / "known.txt").read_text().splitlines() == lines
 
 
 def test_damaged_baseline_is_never_overwritten(adopted):

@@ -35,7 +35,7 @@ FINDING = Finding(
 )
 def test_matching(text, matches):
     (rule,) = parse_rules([text], "here")
-    assert rule.matches(FINDING, "/project") is matches
+    assert rule.matches(FINDING.kind, FINDING.names, FINDING.stack, "/project") is matches
 
 
 def test_lines_as_people_save_them():
