@@ -76,6 +76,32 @@ def leaks(options):
         yield title, *ratios(workloads.leaking_beside_idle_threads(count, milliseconds), [OURS], options.pairs, measure)
 
 
+def growth(options):
+    def guarded(folder):
+        return run(folder, *OURS, "--torchguard-json=report.json", statuses=(1,))
+
+    def in_leaks(folder):
+        ends = probed(folder, *OURS)["ends"]
+        return ends[-1] - ends[0]  # the first leak also loads the check's code
+
+    with project(workloads.leaking(101)) as few, project(workloads.leaking(1001)) as many:
+        yield "1,000 leaks ÷ 100", spread([in_leaks(many) / in_leaks(few) for _ in range(options.pairs)])
+
+    def in_collections(folder):
+        guarded(folder)
+        (finding,) = json.loads((folder / "report.json").read_text())["findings"]
+        assert finding["holder"] == "test_it.KEPT[0]"
+        check, collection = json.loads((folder / "times.json").read_text())
+        return check / collection
+
+    for title, old in [
+        ("One leak beside a million objects, with its holder ÷ one `gc.collect()` there", False),
+        ("The same in a test that has lasted through a collection", True),
+    ]:
+        with project(workloads.big_heap(old=old)) as folder:
+            yield title, spread([in_collections(folder) for _ in range(options.pairs)])
+
+
 def calls(options):
     runs = []
     with project(workloads.patched_calls()) as folder:
@@ -142,13 +168,6 @@ def scale(options):
         bare, ours = (statistics.median(per_test(pair[args]["ends"]) for pair in pairs) for args in (BARE, OURS))
         memory = statistics.median(pair[OURS]["mb"] - pair[BARE]["mb"] for pair in pairs)
         yield f"{count:,} empty tests", f"{ours:.2f} ms a test (bare: {bare:.2f}), {memory:.0f} MB more than bare"
-    with project(workloads.leaking()) as folder:
-        runs = [probed(folder, *OURS)["ends"] for _ in range(options.pairs)]
-    first = statistics.median(per_test(ends[1:101]) for ends in runs)
-    last = statistics.median(per_test(ends[-100:]) for ends in runs)
-    yield "500 leaking tests", f"{first:.1f} ms each in the first 100, {last:.1f} ms in the last"
-    with project(workloads.big_heap()) as folder:
-        yield "A leak among a million objects", f"{probed(folder, *OURS, '--probe-own-time')['own']:.1f} s"
 
     from pytest_torchguard.policy.baseline import read_baseline
 
@@ -225,6 +244,7 @@ def scores(options):
 TABLES = {
     "speed": (speed, "Work", "Guarded ÷ bare"),
     "leaks": (leaks, "Work", "Guarded ÷ bare"),
+    "growth": (growth, "Work", "Ratio"),
     "calls": (calls, "Patched call", "With 900 descriptors open ÷ with none"),
     "off": (off, "Work", "Whole time ÷ time outside the plugin"),
     "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin", "Its full collections alone"),

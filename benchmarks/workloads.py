@@ -154,7 +154,27 @@ def test_it():
 """
 
 
-def big_heap():
-    """One leak, held by nothing that the search can find, among a million objects."""
-    prelude = "import ctypes\nHEAP = [[n] for n in range(1_000_000)]"
-    return suite(1, "ctypes.pythonapi.Py_IncRef(ctypes.py_object(open(__file__)))", prelude)
+def big_heap(*, old):
+    """One leak beside a million objects. Writes the time of its check, and that of one `gc.collect()`.
+
+    If the leak is `old`, it has outlived a collection, as in any long test, and so costs a full one.
+    """
+    return f"""
+import gc, json, time, timeit, pytest
+HEAP, KEPT = [[n] for n in range(1_000_000)], []
+
+@pytest.fixture(scope="module", autouse=True)
+def times():
+    yield (times := {{}})
+    check = times["next"] - times["leaked"]
+    with open("times.json", "w") as file:
+        json.dump([check, min(timeit.repeat(gc.collect, number=1, repeat=3))], file)
+
+def test_leaks(times):
+    KEPT.append(open(__file__))
+    {"gc.collect(1)" if old else ""}
+    times["leaked"] = time.perf_counter()
+
+def test_next(times):
+    times["next"] = time.perf_counter()
+"""

@@ -12,9 +12,9 @@ from pytest_torchguard.plugin.configuration import read_settings, temporary_fold
 from pytest_torchguard.plugin.guard import Guard
 from pytest_torchguard.plugin.marks import read_marks
 from pytest_torchguard.plugin.results import Results, SessionPayload, encode
-from pytest_torchguard.plugin.startup import Start
+from pytest_torchguard.plugin.startup import Start, runs_tests
 from pytest_torchguard.plugin.states import check_state_rules, project_states, watch_states
-from pytest_torchguard.plugin.watching import WatcherLink, runs_tests
+from pytest_torchguard.plugin.watching import WatcherLink
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.policy.settings import MarkOptions
@@ -131,10 +131,8 @@ class Activation:
 
     def _session_payload(self) -> SessionPayload:
         if self.guard is None:
-            return SessionPayload(faults=dict(self._faults))
-        payload = self.guard.session_payload()
-        payload.suite = self._collected.suite() if self._collected else None
-        return payload
+            return SessionPayload([], dict(self._faults), set(), set())
+        return self.guard.session_payload()._replace(suite=self._collected.suite() if self._collected else None)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, Any, Any]:

@@ -33,6 +33,8 @@ def code_of(function: Any) -> CodeType | None:
 
 @dataclass(eq=False)
 class WiderFixture:
+    """One set-up of such a fixture, until it has been checked."""
+
     name: str
     scope: OwnerScope
     #: What the marks of the guarded tests that used it say, taken together. None if no such test did.

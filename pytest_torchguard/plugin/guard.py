@@ -39,6 +39,8 @@ __tracebackhide__ = True
 
 @dataclass(eq=False)
 class RunningTest:
+    """A test, from its set-up until its teardown has been reported."""
+
     item: pytest.Item
     scope: OwnerScope
     #: None if the test is not guarded.
@@ -251,4 +253,4 @@ class Guard:
 
     def session_payload(self) -> SessionPayload:
         unchecked = self.scopes.context.unchecked
-        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked=unchecked)
+        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked)

@@ -8,7 +8,6 @@ import signal
 import sys
 import traceback
 from types import FrameType
-from typing import NamedTuple
 
 import pytest
 
@@ -24,17 +23,13 @@ from pytest_torchguard.watcher.linux import has_default_action
 _SECONDS_FOR_THE_WATCHER = 15
 
 
-class _Running(NamedTuple):
-    test: str
-    since: float
-
-
 class OwnStacks:
     def __init__(self, config: pytest.Config, mailbox: Mailbox, settings: Settings, faults: Faults) -> None:
         self._mailbox = mailbox
         self._stall = settings.stall
         self._main_thread = unmocked.get_ident()
-        self._running: _Running | None = None
+        #: The test that is running, and since when.
+        self._running: tuple[str, float] | None = None
         mailbox.post("root", str(settings.root))
         _dump_at_sigterm(mailbox)
         patches = Patches(faults)
@@ -51,7 +46,7 @@ class OwnStacks:
             _thread.start_new_thread(self._post_at_stalls, (stop,))  # `threading.enumerate()` does not list it
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._running = _Running(nodeid, unmocked.monotonic())
+        self._running = nodeid, unmocked.monotonic()
 
     def pytest_runtest_logfinish(self) -> None:
         self._running = None
@@ -62,16 +57,16 @@ class OwnStacks:
             running, wait = self._running, self._stall
             if running is None or running is posted:
                 continue
-            if (left := running.since + self._stall - unmocked.monotonic()) > 0:
+            if (left := running[1] + self._stall - unmocked.monotonic()) > 0:
                 wait = left
             else:
                 posted = running
-                self._post_stacks(running.test)
+                self._post_stacks(running[0])
 
     def _timeout_fires(self) -> None:
         """Hold pytest-timeout back until the watcher has read the stacks: it ends what they would show."""
         if running := self._running:
-            self._post_stacks(running.test)
+            self._post_stacks(running[0])
             self._post("timeout", True)
             wait_until(lambda: not self._mailbox.has("timeout"), _SECONDS_FOR_THE_WATCHER)
 

@@ -24,49 +24,41 @@ class ProgressLog:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._running[nodeid] = record = TestRecord(nodeid)
-        self._post(record)
+        self._running[nodeid] = TestRecord(nodeid)
+        self._post((nodeid,))
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        record = self._running.get(report.nodeid) or TestRecord(report.nodeid)
+        nodeid, when = report.nodeid, report.when
+        record = self._running.get(nodeid) or TestRecord(nodeid)
         record.seconds += report.duration
-        if report.when == "setup" and report.outcome == "passed":
-            return
-        outcome = _outcome(report)
-        if _OUTCOMES.index(outcome) > _OUTCOMES.index(record.outcome):
-            record.outcome = outcome
-            if not report.passed:
-                record.reason, record.text = reason_and_text(report)
-                record.failed_at = _failed_at(report)
-        if report.when not in ("setup", "call"):  # the teardown, or xdist's report of a worker that crashed
-            self._running.pop(report.nodeid, None)
+        if report.outcome in ("failed", "skipped"):
+            _note_why(record, report)
+        elif (when, report.outcome) == ("call", "passed") and record.outcome in ("running", "skipped"):
+            record.outcome = "passed"
+        if when not in ("setup", "call"):  # the teardown, or xdist's report of a worker that crashed
+            self._running.pop(nodeid, None)
             record.guarded, self._guarded = self._guarded, False
             if record.outcome == "running":  # --setup-only
                 record.outcome = "passed"
-            self._post(record)
+            self._post(tuple(vars(record).values()))
 
-    def _post(self, record: TestRecord) -> None:
+    def _post(self, fields: tuple[object, ...]) -> None:
         # Not the record itself: to pickle a class takes an import, and a test may have emptied `sys.modules`.
         try:
-            self._log.append(tuple(vars(record).values()))
+            self._log.append(fields)
         except OSError:
             pass  # the disk is full
 
 
-def _outcome(report: pytest.TestReport) -> TestOutcome:
-    """What this phase says about its test."""
-    in_fixture = report.when in ("setup", "teardown")
-    if report.failed:
-        return "error" if in_fixture else "failed"
-    if report.skipped:
-        return "skipped"
-    return "passed" if report.passed and not in_fixture else "running"
-
-
-def _failed_at(report: pytest.TestReport) -> str:
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return f"{crash.path}:{crash.lineno}" if crash else ""
+def _note_why(record: TestRecord, report: pytest.TestReport) -> None:
+    """For a phase that has failed or was skipped."""
+    failure: TestOutcome = "error" if report.when in ("setup", "teardown") else "failed"
+    outcome = failure if report.failed else "skipped"
+    if _OUTCOMES.index(outcome) > _OUTCOMES.index(record.outcome):
+        crash = getattr(report.longrepr, "reprcrash", None)
+        record.outcome, record.failed_at = outcome, f"{crash.path}:{crash.lineno}" if crash else ""
+        record.reason, record.text = reason_and_text(report)
 
 
 def reason_and_text(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:

@@ -6,8 +6,7 @@ import base64
 import contextlib
 import pickle
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -28,32 +27,30 @@ if TYPE_CHECKING:
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
-@dataclass
-class Payload:
+class Payload(NamedTuple):
     """It travels on each test's teardown report."""
 
-    guarded: bool = False
+    guarded: bool
     #: Whether the test passed on its own account.
-    passed: bool = False
-    findings: list[Finding] = field(default_factory=list)
-    faults: dict[str, Fault] = field(default_factory=dict)
+    passed: bool
+    findings: list[Finding]
+    faults: dict[str, Fault]
     #: For the HTML report's timeline.
-    levels: dict[str, int] | None = None
+    levels: dict[str, int] | None
 
 
-@dataclass
-class SessionPayload:
+class SessionPayload(NamedTuple):
     """Sent at the end, with what no test's report has carried."""
 
-    findings: list[Finding] = field(default_factory=list)
-    faults: dict[str, Fault] = field(default_factory=dict)
-    fixtures_checked: set[str] = field(default_factory=set)
+    findings: list[Finding]
+    faults: dict[str, Fault]
+    fixtures_checked: set[str]
+    unchecked: set[str]
     suite: Suite | None = None
-    unchecked: set[str] = field(default_factory=set)
 
 
 #: Nearly every test has this one, so it is not pickled.
-_CLEAN, _CLEAN_TEXT = Payload(guarded=True, passed=True), "clean"
+_CLEAN, _CLEAN_TEXT = Payload(True, True, [], {}, None), "clean"
 
 
 def encode(payload: Payload | SessionPayload) -> str:

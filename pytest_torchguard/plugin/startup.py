@@ -1,15 +1,21 @@
 """What must be decided before any conftest is imported: whether this run gets a watcher."""
 
 import os
-from typing import NamedTuple
+import sys
+import traceback
+from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_torchguard.plugin import watching
 from pytest_torchguard.plugin.configuration import read_settings
 from pytest_torchguard.policy.rules import BadInput
+from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.system import linux
 from pytest_torchguard.system.log import MAILBOX_VARIABLE, Mailbox
 from pytest_torchguard.watcher.launch import watch_this_run
+
+_RUNS_NO_TESTS = ("collectonly", "help", "version", "showfixtures", "show_fixtures_per_test", "markers")
+_DEBUGGERS = ("pydevd", "_pydevd_bundle", "debugpy")
 
 
 class Start(NamedTuple):
@@ -33,11 +39,34 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         settings = read_settings(config, options)
     except BadInput:
         return None  # it is read again, and reported, once all options are known
-    if not (settings.guard_all or settings.stall or marks_in_sight) or not watching.runs_tests(options):
+    if not (settings.guard_all or settings.stall or marks_in_sight) or not runs_tests(options):
         return None
-    if unwatched := watching.why_unwatchable(config, settings):
+    if unwatched := _why_unwatchable(config, settings):
         return Start(unwatched=unwatched)
     try:
         return Start(watch_this_run())
     except OSError as error:
         return Start(unwatched=f"the watcher could not start: {error}")
+
+
+def _why_unwatchable(config: pytest.Config, settings: Settings) -> str:
+    """Empty if this process can be watched."""
+    functions = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
+    if settings.exit_timeout == 0:
+        return "torchguard_exit_timeout is 0"
+    if "exit" in settings.off:
+        return "torchguard_allow has a bare `exit`"
+    if not linux.available():
+        return "the watcher needs Linux"
+    if any(name in sys.modules for name in _DEBUGGERS) or any(module == "bdb" for module, _ in functions):
+        return "a debugger is attached"
+    from_shell = functions & {("_pytest.config", "console_main"), ("_pytest.config", "_console_main")}
+    if not from_shell or list(config.invocation_params.args) != sys.argv[1:]:
+        return "pytest.main() was called inside a program"
+    if config.pluginmanager.has_plugin("capturemanager"):
+        return "the plugin was loaded too late"
+    return ""
+
+
+def runs_tests(options: Any) -> bool:
+    return not any(getattr(options, name, None) for name in _RUNS_NO_TESTS)

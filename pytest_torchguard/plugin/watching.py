@@ -6,7 +6,6 @@ import contextlib
 import os
 import shlex
 import sys
-import traceback
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,6 @@ from pytest_torchguard.plugin.invocation import files_of, run_info
 from pytest_torchguard.plugin.own_stacks import OwnStacks
 from pytest_torchguard.plugin.progress import ProgressLog
 from pytest_torchguard.policy.settings import MarkOptions, Settings
-from pytest_torchguard.system import linux
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.watcher.launch import worker_command
@@ -31,31 +29,6 @@ if TYPE_CHECKING:
     from pytest_torchguard.policy.staleness import RunCoverage
 
 _SECONDS_TO_END_A_HANG = 15
-_RUNS_NO_TESTS = ("collectonly", "help", "version", "showfixtures", "show_fixtures_per_test", "markers")
-_DEBUGGERS = ("pydevd", "_pydevd_bundle", "debugpy")
-
-
-def why_unwatchable(config: pytest.Config, settings: Settings) -> str:
-    """Empty if this process can be watched."""
-    functions = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
-    if settings.exit_timeout == 0:
-        return "torchguard_exit_timeout is 0"
-    if "exit" in settings.off:
-        return "torchguard_allow has a bare `exit`"
-    if not linux.available():
-        return "the watcher needs Linux"
-    if any(name in sys.modules for name in _DEBUGGERS) or any(module == "bdb" for module, _ in functions):
-        return "a debugger is attached"
-    from_shell = functions & {("_pytest.config", "console_main"), ("_pytest.config", "_console_main")}
-    if not from_shell or list(config.invocation_params.args) != sys.argv[1:]:
-        return "pytest.main() was called inside a program"
-    if config.pluginmanager.has_plugin("capturemanager"):
-        return "the plugin was loaded too late"
-    return ""
-
-
-def runs_tests(options: Any) -> bool:
-    return not any(getattr(options, name, None) for name in _RUNS_NO_TESTS)
 
 
 class WatcherLink:

@@ -1,6 +1,5 @@
 """Rules: `KIND`, `KIND:NAME` and `KIND@FILE`."""
 
-import difflib
 import glob
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -19,6 +18,8 @@ class BadInput(Exception):
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    import difflib  # late, because the watcher of every run loads this module
+
     choices = list(valid)
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."

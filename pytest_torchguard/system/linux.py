@@ -1,6 +1,5 @@
 """The fast back end, which reads /proc."""
 
-import contextlib
 import os
 import sys
 import time
@@ -59,9 +58,11 @@ class Linux:
         pass
 
     def children(self) -> list[int]:
-        with contextlib.suppress(OSError):  # a test has closed it
+        try:
             if self._intact and not unmocked.pread(self._children.fd, 1, 0):
                 return []
+        except OSError:
+            pass  # a test has closed it
         return list(map(int, self._read(read_file, self._children_file).split()))
 
     def children_of(self, pid: int) -> list[int]:

@@ -53,7 +53,6 @@ class Streams:
         self._current_stream = torch.cuda.current_stream
         self._settings: dict[int, Setting] = {}
         self._open: list[OpenCapture] = []
-        self._begun: list[Tracked] = []
         self._in_unseen_capture = False
         self.has_sticky_error = False
         # `with torch.cuda.graph(...)` calls these too (pytorch torch/cuda/graphs.py).
@@ -70,7 +69,7 @@ class Streams:
         for earlier in self._open:
             earlier.ended |= earlier.stream == capture.stream  # a stream has one capture at a time
         self._open.append(capture)
-        self._begun.append(capture)
+        self._context.add(capture)
 
     def _capture_ended(self, result: None, graph: object) -> None:
         for capture in self._open:
@@ -80,14 +79,11 @@ class Streams:
         for device in devices:
             if device not in self._settings:
                 self._settings[device] = self._watch_current_stream(device)
-        found, self._begun = self._begun, []
         # A capture_end() that raised has usually ended the capture, but not always. Only the driver knows.
         for capture in self._open:
             capture.ended = capture.ended or not self._is_capturing(capture.stream)
         self._open = [capture for capture in self._open if not capture.ended]
-        if not self._open:  # a query would break the capture
-            found += self._look_for_errors(devices)
-        return found
+        return [] if self._open else self._look_for_errors(devices)  # a query would break the capture
 
     def _watch_current_stream(self, device: int) -> Setting:
         def restore(stream: object) -> None:

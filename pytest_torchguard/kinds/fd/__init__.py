@@ -6,6 +6,7 @@ open into tracked resources. It lists all descriptors only if their count shows 
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import re
@@ -13,10 +14,10 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_torchguard.kinds.fd.descriptor import Descriptor, OpenDescriptor, is_named_file
-from pytest_torchguard.kinds.fd.native import FixtureObjects, NativeCall, NativeCalls
+from pytest_torchguard.kinds.fd.native import NativeCall, NativeCalls
 from pytest_torchguard.kinds.fd.openings import Openings
 from pytest_torchguard.kinds.fd.sockets import socket_address
 from pytest_torchguard.system.unmocked import Identity, file_identity
@@ -26,6 +27,9 @@ from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import within_time_limit
 from pytest_torchguard.tracking.singletons import GPU_DEVICES, is_singleton, matches_any
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, OwnerScope, Tracked
+
+if TYPE_CHECKING:
+    from pytest_torchguard.kinds.fd.fixtures import FixtureObjects
 
 _DATABASE_SUFFIX = r"-(wal|shm|journal)$"
 #: Fixed in the C runtime.
@@ -62,7 +66,6 @@ class Descriptors(Tracker):
         self._count = context.system.count_descriptors()
         self._openings = Openings(context, self.known)
         self._native = context.shared(NativeCalls)
-        self._of_fixtures = FixtureObjects()
         self._target = context.system.target
         #: The descriptors of each SQLite database, the latest last.
         self._databases: dict[str, list[OpenDescriptor]] = {}
@@ -76,6 +79,12 @@ class Descriptors(Tracker):
     def poll(self) -> Iterable[Tracked]:
         count = self.context.system.count_descriptors()
         return () if count == self._count and not (self._openings.recorded or self._native.opened) else self._new(count)
+
+    @functools.cached_property
+    def _of_fixtures(self) -> FixtureObjects:
+        from pytest_torchguard.kinds.fd.fixtures import FixtureObjects  # only a run with wider fixtures needs it
+
+        return FixtureObjects()
 
     def note_fixture(self, fixture: OwnerScope) -> None:
         self._of_fixtures.note(fixture)

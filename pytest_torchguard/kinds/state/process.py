@@ -8,9 +8,12 @@ from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access, KeyedState, Row
 from pytest_torchguard.kinds.state.values import comparable
+from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.tracked import Description
+
+__tracebackhide__ = True
 
 #: pytest sets this for each phase of each test.
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
@@ -30,12 +33,18 @@ class Variables(KeyedState):
         #: The hash of the first value that a library has set for itself.
         self._first_use: dict[str, int] = {}
         # `update`, `pop` and the rest are MutableMapping's, and end in these two (cpython Lib/os.py).
-        self.context.patches.after("state", type(environ), "__setitem__", self._was_set)
-        self.context.patches.after("state", type(environ), "__delitem__", self._was_set)
+        for name in "__setitem__", "__delitem__":
+            self.context.patches.wrap(type(environ), name, self._wrap_setter)
 
-    def _was_set(self, result: None, environ: Any, key: str | bytes, *value: object) -> None:
-        if key == _CURRENT_TEST:
-            return
+    def _wrap_setter(self, setter: Call) -> Call:
+        def wrapper(environ: Any, key: str | bytes, *value: object) -> None:
+            setter(environ, key, *value)
+            if type(key) is not str or key != _CURRENT_TEST:
+                self.context.patches.notify("state", self._was_set, environ, key, *value)
+
+        return wrapper
+
+    def _was_set(self, environ: Any, key: str | bytes, *value: object) -> None:
         name = self._environ.decodekey(environ.encodekey(key))  # it may be os.environb, and Windows has one case
         self.set_at[name] = self.context.creation()
         if value and name not in _LAUNCHER_VARIABLES and self._is_for_itself(name, value[0], sys._getframe()):
@@ -58,7 +67,7 @@ class Variables(KeyedState):
 
     def touched(self) -> Iterable[tuple[str, object]]:
         # From its first change on, a variable's setting knows its value.
-        return [(name, self._at_start.pop(name, None)) for name in list(self.set_at)]
+        return [(name, self._at_start.pop(name, None)) for name in list(self.set_at)] if self.set_at else ()
 
     def describe(self, key: Any) -> Description:
         return super().describe(key)._replace(secret=True)
@@ -116,7 +125,7 @@ class SignalHandlers(KeyedState):
             self._replaced.setdefault(number, previous)
 
     def touched(self) -> Iterable[tuple[int, object]]:
-        return [(number, self._replaced.pop(number, None)) for number in list(self.set_at)]
+        return [(number, self._replaced.pop(number, None)) for number in list(self.set_at)] if self.set_at else ()
 
     def label(self, key: int) -> str:
         return next((str(each.name) for each in self.module.Signals if each == key), str(key))
