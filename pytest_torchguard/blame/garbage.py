@@ -66,7 +66,9 @@ def _from_user_globals(groups: list[Group], context: TrackerContext) -> list[lis
     if any(_sets_finalizers(root.value) for root in place):
         return []
     # Several objects can wrap one descriptor, and only one of them closes it.
-    groups_of = {key: each for key, each in by_exact_handle(groups, context).items() if not is_handle(key, "fd")}
+    groups_of = {
+        key: each for key, each in by_exact_handle(groups, context).items() if not is_handle(key, "descriptor")
+    }
     walk = roots.walk_from(place, groups_of)
     chains: dict[Group, list[object]] = {}
     for handle, item in walk.nearby(root.value for root in place) if groups_of else ():

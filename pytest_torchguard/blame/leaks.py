@@ -10,8 +10,6 @@ from pytest_torchguard.model import Frame, Resource, Rules, Ruling
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Composite, Description, PartType
 
-_PART_NOUNS = {PartType.THREAD: "thread", PartType.MEMORY: "shared object", PartType.DESCRIPTOR: "descriptor"}
-
 
 @dataclass(frozen=True, eq=False)
 class Leak:
@@ -49,7 +47,7 @@ def describe(groups: Iterable[Group], rules: Rules, context: TrackerContext) -> 
             if part.part_type is main.part_type:
                 descriptions.append(_as_part_of(group.composite, description, part.part_type))
             else:
-                other_parts.append("prefetched tensor" if part in group.buffered else _PART_NOUNS[part.part_type])
+                other_parts.append("prefetched tensor" if part in group.buffered else part.part_type.noun)
             resources.append(Resource(group.kind if part.part_type is main.part_type else part.kind, description.name))
         if descriptions and main.kind not in context.faults:
             stack = context.sources.frames(main.creation.stack)

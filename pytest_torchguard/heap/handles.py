@@ -1,6 +1,6 @@
 """Recognising the Python objects behind a resource, without running any of the user's code.
 
-A handle is an object's `id`, or a tuple such as `("fd", 7)`. Each tracked resource lists its handles. A walk
+A handle is an object's `id`, or a tuple such as `("descriptor", 7)`. Each tracked resource lists its handles. A walk
 over the heap then reads the handles of each object that it meets, and a match means that the object holds the resource.
 """
 
@@ -52,16 +52,16 @@ def attributes(instance: object) -> dict[str, Any]:
 
 def _file(file: io.FileIO) -> Iterator[Hashable]:
     with contextlib.suppress(ValueError):
-        yield "fd", io.FileIO.fileno(file)
+        yield "descriptor", io.FileIO.fileno(file)
 
 
 def _socket(sock: socket.socket) -> Iterator[Hashable]:
-    yield "fd", socket.SocketType.fileno(sock)
+    yield "descriptor", socket.SocketType.fileno(sock)
 
 
 def _epoll(poller: Any) -> Iterator[Hashable]:
     with contextlib.suppress(ValueError):
-        yield "fd", poller.fileno()
+        yield "descriptor", poller.fileno()
 
 
 def native_handle(instance: object) -> Hashable:
@@ -93,7 +93,7 @@ def _is_native(cls: type) -> bool:
 
 
 def _connection(pipe: object) -> Iterator[Hashable]:
-    yield "fd", attributes(pipe).get("_handle")
+    yield "descriptor", attributes(pipe).get("_handle")
 
 
 def _number(number: int) -> Iterator[Hashable]:
@@ -127,7 +127,7 @@ class Readers:
             self._exact |= {id(str): _text, id(pathlib.PosixPath): _path, id(pathlib.WindowsPath): _path}
         if "code" in sorts:
             self._exact[id(FunctionType)] = _function
-        if "fd" in sorts or self._wants_native:  # we can see into these, so they don't count as native
+        if "descriptor" in sorts or self._wants_native:  # we can see into these, so they don't count as native
             self._bases += [(io.FileIO, _file), (socket.SocketType, _socket)]
             self._bases += [(getattr(select, name), _epoll) for name in ("epoll", "kqueue") if hasattr(select, name)]
             if connection := sys.modules.get("multiprocessing.connection"):

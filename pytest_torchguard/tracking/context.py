@@ -48,6 +48,17 @@ class TrackingOptions(NamedTuple):
     runner_folders: Collection[str] = ()
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class TrackerContext:
     def __init__(self, options: TrackingOptions, faults: Faults) -> None:
         self.options = options
@@ -97,17 +108,15 @@ class TrackerContext:
 
     @contextlib.contextmanager
     def check_under_way(self) -> Iterator[None]:
-        was_checking, gc_was_enabled = self.checking, gc.isenabled()
+        was_checking = self.checking
         try:
             self.checking = True
-            gc.disable()  # so that we can tell what only our own collection frees
-            with warnings.catch_warnings():
+            # No automatic collection, so that we can tell what only our own frees.
+            with collector_paused(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
                 yield
         finally:
             self.checking = was_checking
-            if gc_was_enabled:
-                gc.enable()
 
     def creation(self) -> Creation:
         """Record that the calling code is creating something: for which owner, where, and as a part of what."""

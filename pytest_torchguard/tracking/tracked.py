@@ -131,6 +131,10 @@ class PartType(enum.IntEnum):
     MEMORY = enum.auto()
     DESCRIPTOR = enum.auto()
 
+    @property
+    def noun(self) -> str:
+        return "shared object" if self is PartType.MEMORY else self.name.lower()
+
 
 class Description(NamedTuple):
     """A resource in words. Its finding reads "2 {noun}s are {state} ({label}, {label})", or else `summary`."""
@@ -149,7 +153,7 @@ class Description(NamedTuple):
     summary: str = ""
     #: If set, the finding is only a warning, for this reason.
     warn_reason: str = ""
-    #: If set, it is only a note, for this reason. That is for what is unproven, and for every new check.
+    #: If set, it is only a note, for this reason. That is for what is unproven, or only informs.
     note_reason: str = ""
     #: If set, it is only a note, for this reason, unless a Python object is found to hold it.
     unheld_reason: str = ""

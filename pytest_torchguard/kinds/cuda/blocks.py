@@ -10,7 +10,7 @@ from typing import Any
 from pytest_torchguard.heap.tensors import GRAPH
 from pytest_torchguard.kinds.cuda.allocator import Counters, OnDevice, read_counters
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
-from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.context import TrackerContext, collector_paused
 from pytest_torchguard.tracking.singletons import matches_any
 from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
@@ -111,6 +111,7 @@ class Blocks:
             self._update([read_counters(device) for device in range(len(self._counters))])
         return self._live.get(block.start) is block
 
+    @collector_paused()  # a snapshot has thousands of dicts, which would set off collections
     def _update(self, counters: list[Counters]) -> None:
         """Take a snapshot. This runs for every test that allocates, so it does little for a block that it knows."""
         known, live = self._live, {}

@@ -6,7 +6,6 @@ open into tracked resources. It lists all descriptors only if their count shows 
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import re
@@ -14,9 +13,10 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_torchguard.kinds.fd.descriptor import Descriptor, OpenDescriptor, is_named_file
+from pytest_torchguard.kinds.fd.fixtures import FixtureObjects
 from pytest_torchguard.kinds.fd.native import NativeCall, NativeCalls
 from pytest_torchguard.kinds.fd.openings import Openings
 from pytest_torchguard.kinds.fd.sockets import socket_address
@@ -27,9 +27,6 @@ from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import within_time_limit
 from pytest_torchguard.tracking.singletons import GPU_DEVICES, is_singleton, matches_any
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, OwnerScope, Tracked
-
-if TYPE_CHECKING:
-    from pytest_torchguard.kinds.fd.fixtures import FixtureObjects
 
 _DATABASE_SUFFIX = r"-(wal|shm|journal)$"
 #: Fixed in the C runtime.
@@ -66,6 +63,7 @@ class Descriptors(Tracker):
         self._count = context.system.count_descriptors()
         self._openings = Openings(context, self.known)
         self._native = context.shared(NativeCalls)
+        self._of_fixtures = FixtureObjects()
         self._target = context.system.target
         #: The descriptors of each SQLite database, the latest last.
         self._databases: dict[str, list[OpenDescriptor]] = {}
@@ -79,12 +77,6 @@ class Descriptors(Tracker):
     def poll(self) -> Iterable[Tracked]:
         count = self.context.system.count_descriptors()
         return () if count == self._count and not (self._openings.recorded or self._native.opened) else self._new(count)
-
-    @functools.cached_property
-    def _of_fixtures(self) -> FixtureObjects:
-        from pytest_torchguard.kinds.fd.fixtures import FixtureObjects  # only a run with wider fixtures needs it
-
-        return FixtureObjects()
 
     def note_fixture(self, fixture: OwnerScope) -> None:
         self._of_fixtures.note(fixture)
@@ -155,14 +147,12 @@ class Descriptors(Tracker):
                 continue
             if connections := self._connections_to(re.sub(_DATABASE_SUFFIX, "", target)):
                 # SQLite opens these on the first query. They go with the connection, whoever made the query.
-                yield OpenDescriptor(
-                    self.known, fd, self._target(fd), connections[-1].creation, call=connections[-1].call
-                )
+                yield OpenDescriptor(known, fd, target, connections[-1].creation, call=connections[-1].call)
                 continue
             creation = (None if is_file else self._native.socket_owner) or Creation(context.current)
             unsure = len(new) > unexplained or context.other_owners_have_threads()
             warn_reason = "native code opened it, and it may belong to another test" if unsure else ""
-            yield OpenDescriptor(self.known, fd, self._target(fd), creation, call=NativeCall(), warn_reason=warn_reason)
+            yield OpenDescriptor(known, fd, target, creation, call=NativeCall(), warn_reason=warn_reason)
 
 
 class DescriptorsAndHandles(Descriptors):

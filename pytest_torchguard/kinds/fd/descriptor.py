@@ -106,7 +106,7 @@ class OpenDescriptor(Descriptor):
         return native_thread_may_close or threads_at_work
 
     def handles(self) -> Iterable[Hashable]:
-        yield "fd", self._fd
+        yield "descriptor", self._fd
         if self._file_object is not None and (file_object := self._file_object()) is not None:
             yield id(file_object)
         elif self.call and self.call.holder:
@@ -121,7 +121,7 @@ class OpenDescriptor(Descriptor):
                 connection.close()  # SQLite allows this only in the thread that has connected
                 return "closed the connection"
         file_object = self._file_object() if self._file_object else None
-        owner = next(objects_with(("fd", self._fd)), None) if file_object is None else file_object
+        owner = next(objects_with(("descriptor", self._fd)), None) if file_object is None else file_object
         if owner is None:
             raise NotReleased("no Python object owns the descriptor, and its number may be closed again")
         if any(owner is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):

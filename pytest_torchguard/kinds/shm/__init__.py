@@ -218,9 +218,8 @@ class SharedMemory(Tracker):
                 made = original if cls is Mmap else cls
                 fd = args[0] if args else kwargs.get("fileno")
                 if fd != -1:
-                    with context.shared(NativeCalls).attributing(
-                        lambda fd: context.creation()
-                    ) as call:  # it duplicates `fileno`
+                    # It duplicates `fileno`.
+                    with context.shared(NativeCalls).attributing(lambda fd: context.creation()) as call:
                         mapping = original.__new__(made, *args, **kwargs)
                         call.holder = native_handle(mapping)
                     if kwargs.get("trackfd", True):
@@ -247,11 +246,8 @@ class SharedMemory(Tracker):
                 )
                 self._add(SharedObject(creation, description, lambda: not getattr(ref(), "closed", True), id(mapping)))
 
-        Mmap.__name__, Mmap.__qualname__, Mmap.__module__ = (
-            original.__name__,
-            original.__qualname__,
-            original.__module__,
-        )
+        for name in "__name__", "__qualname__", "__module__":
+            setattr(Mmap, name, getattr(original, name))
         context.patches.set(mmap, "mmap", Mmap)
 
 

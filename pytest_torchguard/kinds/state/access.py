@@ -37,7 +37,7 @@ class Row(NamedTuple):
     fix: str
     #: The module's public function that sets it. It is patched, so that the finding has a line.
     setter: str = ""
-    #: Whether a change is a warning. Otherwise it is a note, as every new row must be.
+    #: Whether a change is a warning. Otherwise it is a note.
     warns: bool = False
 
 
