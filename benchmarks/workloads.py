@@ -50,7 +50,10 @@ def imports_torch():
 
 
 def beside_device_tensors(count=200, *, in_fixture):
-    """Clean tests that allocate, beside a fixture's 2,000 tensors. That fixture also times a raw snapshot."""
+    """Clean tests that allocate, beside a fixture's 2,000 tensors.
+
+    The machine's speed varies during a run, so every tenth test times raw snapshots, which the median leaves out.
+    """
     return f"""
 import pathlib, statistics, timeit, pytest, torch
 
@@ -58,19 +61,20 @@ import pathlib, statistics, timeit, pytest, torch
 def weights():
     yield [torch.empty(8, device="cuda") for _ in range(2000)]
 
-@pytest.fixture(scope="module", autouse=True)
-def time_snapshot(weights):
-    yield
-    seconds = statistics.median(timeit.repeat(torch.cuda.memory_snapshot, number=1, repeat=50))
-    pathlib.Path("snapshot.txt").write_text(str(seconds))
+@pytest.fixture(scope="module")
+def snapshot_times():
+    yield (times := [])
+    pathlib.Path("snapshot.txt").write_text(str(statistics.median(times)))
 
 @pytest.fixture
 def batch():
     return {'torch.empty(8, device="cuda")' if in_fixture else None}
 
 @pytest.mark.parametrize("n", range({count}))
-def test_it(n, batch):
+def test_it(n, batch, snapshot_times):
     torch.empty(8, device="cuda")
+    if n % 10 == 0:
+        snapshot_times += timeit.repeat(torch.cuda.memory_snapshot, number=1, repeat=3)
 """
 
 
