@@ -134,8 +134,9 @@ def _shortened(label: str) -> str:
 def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> Finding:
     groups = [leak.group for leak in leaks]
     holders, may_be_more = ([], False) if leaks[0].held is False else find_holders(groups, context)
-    slots = _cache_slots(groups, holders, scope, context)
-    finding = replace(finding, cache_slots=slots, filled_at=slots[0] and slots[0].frame)
+    if not finding.processes:  # a child's cache ends with it, so the next test's child leaks again
+        slots = _cache_slots(groups, holders, scope, context)
+        finding = replace(finding, cache_slots=slots, filled_at=slots[0] and slots[0].frame)
     if not holders:
         return finding
     paths = [holder.path for holder in holders[:_HOLDERS_SHOWN]]

@@ -108,6 +108,34 @@ def test_the_ini_option_and_the_baseline(suite):
     assert (result.status, result.verdicts) == (0, [("test_it", "accepted", "exit")])
 
 
+def test_a_cache_in_a_child_is_accepted_only_for_its_test(suite):
+    helper = """
+        import functools, torch.distributed as dist
+
+        @functools.cache
+        def connect():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    tests = """
+        import multiprocessing, helper
+
+        def in_a_child():
+            child = multiprocessing.get_context("fork").Process(target=helper.connect)
+            child.start()
+            child.join()
+
+        def test_old():
+            in_a_child()
+
+        def test_new():
+            in_a_child()
+    """
+    suite.ini("torchguard_baseline = leaks.txt").write(helper, "helper.py").write(tests)
+    suite.guarded(CHILDREN, "--torchguard-update-baseline", "-k", "test_old")
+    verdicts = suite.guarded(CHILDREN).verdicts
+    assert sorted(verdicts) == [("test_new", "warn", "distributed"), ("test_old", "accepted", "distributed")]
+
+
 def test_a_child_is_as_without_the_guard(suite):
     script = """
         import os, pickle, sys, tempfile
