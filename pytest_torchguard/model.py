@@ -1,5 +1,6 @@
 """The data that every layer shares."""
 
+import itertools
 import re
 import signal
 from collections.abc import Callable, Collection, Sequence
@@ -7,11 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+from pytest_torchguard.masking import masked, read_environment
+
 Severity = Literal["fail", "warn", "note", "accepted"]
 #: The labels of the lines in a message that say why a finding does not fail.
 ONLY_WARNS, ONLY_A_NOTE = "only warns", "only a note"
 FAILS_BY = "fails by"
+
+#: They only ever open something for their caller, so a rule that named one would accept far too much.
+_GENERAL_LIBRARIES = ("torch", "numpy", "_pytest")
 _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # compiled only when a run needs it
+#: GitHub obeys `::error::` after any indentation, and `##[error]` anywhere. A backslash between the groups stops that.
+_CI_COMMAND = r"(^\s*:(?=:)|##(?=\[))(.)"
 
 
 class Frame(NamedTuple):
@@ -21,6 +29,11 @@ class Frame(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} in {self.function}"
+
+    @property
+    def package(self) -> str:
+        """The installed package that it is in, if any."""
+        return self.file.split("/")[1].removesuffix(".py") if self.file.startswith("site-packages/") else ""
 
 
 class Owner(NamedTuple):
@@ -100,6 +113,20 @@ class Finding:
     cache_slots: tuple[CacheSlot | None, ...] = ()
     #: Whether the origin's source line may spell out a secret, so that no message shows it.
     secret: bool = False
+    #: The top-level package from whose global the holder's path starts.
+    holding_package: str = ""
+
+    def __post_init__(self) -> None:
+        """No finding has a secret in it. This is done in the process that found it, which alone knows them all."""
+        read_environment()
+        vars(self).update(
+            summary=masked(self.summary),
+            holder=self.holder and masked(self.holder),
+            fix=masked(self.fix),
+            details=tuple((label, masked(text)) for label, text in self.details),
+            resources=tuple(each._replace(name=masked(each.name)) for each in self.resources),
+            processes=tuple(each._replace(name=masked(each.name)) for each in self.processes),
+        )
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -113,13 +140,17 @@ class Finding:
 
     @property
     def library_frame(self) -> Frame | None:
-        """Where a library did the creating that the origin line asked for."""
-        for frame in self.stack:
-            if frame == self.origin:
-                break
-            if frame.file.startswith("site-packages/") and frame.file.split("/")[1] not in ("torch", "_pytest"):
-                return frame
-        return None
+        """Where a library did the creating that the origin line asked for. Of several, it is the one that keeps it."""
+        called = itertools.takewhile(lambda frame: frame != self.origin, self.stack)
+        frames = [frame for frame in called if frame.package and frame.package not in _GENERAL_LIBRARIES]
+        return min(frames, key=lambda frame: frame.package != self.holding_package, default=None)
+
+    @property
+    def cause(self) -> Frame | None:
+        """The line at which one fix would clear all findings like this one."""
+        library = self.library_frame
+        is_its_doing = library and self.holding_package in ("", library.package)
+        return self.filled_at or (library if is_its_doing else self.origin)
 
 
 class Ruling(NamedTuple):
@@ -164,6 +195,8 @@ class State:
     read: Callable[[], Any]
     #: Is given an earlier result of `read`, and puts it back. Only `--torchguard-cleanup` calls it.
     restore: Callable[[Any], object] | None = None
+    #: What a change is. With "note", clean-up puts the value back and the test still passes.
+    severity: Literal["fail", "warn", "note"] = "fail"
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -172,6 +205,8 @@ class State:
             raise TypeError(f"State {self.name!r}: read must be a function, not a {type(self.read).__name__}")
         if not (self.restore is None or callable(self.restore)):
             raise TypeError(f"State {self.name!r}: restore must be a function, not a {type(self.restore).__name__}")
+        if self.severity not in ("fail", "warn", "note"):
+            raise ValueError(f"State {self.name!r}: severity must be 'fail', 'warn' or 'note', not {self.severity!r}")
 
 
 class Fault(NamedTuple):
@@ -244,7 +279,7 @@ class Run:
     stale: list[str] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     exit: Literal["clean", "bad", "unwatched"] = "unwatched"
-    #: False until the session has come to its end without an interrupt or a crash.
+    #: False until the session has run all its tests, and come to its end without an interrupt or a crash.
     complete: bool = False
     #: The xdist workers that died in mid-run.
     crashed_workers: list[str] = field(default_factory=list)
@@ -277,12 +312,12 @@ def ending(status: int) -> str:
 def error_line(text: str) -> str:
     """The line of pytest's output that best serves as a reason."""
     lines = re.findall(r"^(?:E {2,}|ERROR: )(.+)", text, re.MULTILINE) or text.strip().splitlines() or [""]
-    return lines[-1].strip()[:200]
+    return masked(lines[-1].strip())[:200]
 
 
 def printable(text: str) -> str:
-    """Names from tests must not move the cursor, or begin a line that CI takes for a command."""
-    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
+    """Names from tests must show no secret, move no cursor, and be nothing that CI takes for a command."""
+    return re.sub(_CI_COMMAND, r"\1\\\2", re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], masked(text)))
 
 
 def in_bytes(size: float) -> str:

@@ -20,6 +20,7 @@ from pytest_torchguard.blame.conditions import conditions_at
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.heap.handles import attributes, is_a
 from pytest_torchguard.heap.paths import LRU_CACHE, Step
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import CacheSlot
 from pytest_torchguard.system.source_files import RawFrame, SourceFiles, is_inside
 
@@ -35,7 +36,7 @@ def cache_slot(
     shared = [frame for frame in stack if not is_inside(frame, own_code) and not frame[2].endswith("comp>")]
     if found := _on_the_path(group, shared, steps):
         frame, slot_steps = found
-        name = "".join(_text(step, sources) for step in slot_steps)
+        name = masked("".join(_text(step, sources) for step in slot_steps))
         return CacheSlot(sources.frames([frame])[0], name, _is_repeatable(name, stack))
     # These two are plain from the source alone, even if nothing holds the resource, as with a bare thread.
     for frame in reversed(shared):

@@ -10,6 +10,7 @@ from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import MORE_STEPS, Holder, find_holders
 from pytest_torchguard.blame.leaks import Leak
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, CacheSlot, Finding, Severity, counted, in_bytes
 from pytest_torchguard.system.source_files import SourceFiles, is_inside
 from pytest_torchguard.tracking.context import TrackerContext
@@ -127,7 +128,7 @@ def _summary(descriptions: list[Description]) -> str:
 
 
 def _shortened(label: str) -> str:
-    half = _LABEL_WIDTH // 2
+    label, half = masked(label), _LABEL_WIDTH // 2
     return label if len(label) <= _LABEL_WIDTH else f"{label[:half]}...{label[-half:]}"
 
 
@@ -149,7 +150,8 @@ def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, contex
     if may_be_more:
         limit = f"what else keeps it: the search stops after {MORE_STEPS:,} more objects"
         details["not checked"] = "\n".join(filter(None, [details.get("not checked"), limit]))
-    return replace(finding, holder=paths[0].text, fix=fix, details=tuple(details.items()))
+    package = holders[0].module.partition(".")[0]
+    return replace(finding, holder=paths[0].text, holding_package=package, fix=fix, details=tuple(details.items()))
 
 
 def _cache_slots(

@@ -27,6 +27,8 @@ class Holder(NamedTuple):
     path: ReferencePath
     #: From the global's own name on, or empty if a thread holds it. They keep the leak alive, so don't store them.
     steps: tuple[Step, ...]
+    #: The module whose global that is.
+    module: str
 
 
 def by_exact_handle(groups: Iterable[Group], context: TrackerContext) -> dict[Hashable, list[Group]]:
@@ -55,7 +57,8 @@ def likely_places(group: Group, sources: SourceFiles) -> Iterator[list[Root]]:
     yield roots.user_globals(sources)
     if group.main_part.part_type is not PartType.THREAD:
         yield roots.own_locals(sources) + roots.thread_locals(sources)
-    yield roots.registries(sources) + roots.globals_of_libraries_in(group.main_part.creation.stack, sources)
+    libraries = roots.globals_of_libraries_in(group.main_part.creation.stack, sources)
+    yield roots.registries(sources) + libraries + roots.signal_handlers()
 
 
 def find_holders(
@@ -127,5 +130,5 @@ def _in_words(chains: Iterable[list[object]], place: list[Root]) -> list[Holder]
         for root in starts.values():
             path = reference_path(root.name, steps)
             from_global = (Step(root.variable, None, root.value), *steps) if root.module else ()
-            holders.setdefault(path.container, Holder(path, from_global))
+            holders.setdefault(path.container, Holder(path, from_global, root.module))
     return list(holders.values())

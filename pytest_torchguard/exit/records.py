@@ -12,6 +12,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from pytest_torchguard.masking import known_secrets
 from pytest_torchguard.model import Frame, Owner, ProcessEnd, Run, TestRecord
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.system.log import Mailbox
@@ -47,6 +48,8 @@ class ExitManifest:
     objects: dict[int, Evidence] = field(default_factory=dict)
     #: The ids of objects that already have a finding, and the files that implement them.
     reported: set[int | str] = field(default_factory=set)
+    #: What to mask in its output.
+    secrets: list[str] = field(default_factory=known_secrets)
 
 
 class FinishedRun(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextvars
 import inspect
+import signal
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
@@ -96,6 +97,11 @@ def own_locals(sources: SourceFiles) -> list[Root]:
         if sources.code_origin(frame.f_code.co_filename) is CodeOrigin.USER:
             roots += _locals(frame, f"in {frame.f_code.co_name}()")
     return roots
+
+
+def signal_handlers() -> list[Root]:
+    handlers = ((number.name, signal.getsignal(number)) for number in signal.Signals)
+    return [Root("", f"getsignal({name})", handler, "signal") for name, handler in handlers if callable(handler)]
 
 
 def _locals(frame: FrameType, place: str) -> list[Root]:

@@ -19,6 +19,11 @@ from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 __tracebackhide__ = True
 
 _UNREAD_STATUS = "unread_status"
+#: Those in `exit/signatures.py`.
+_SIGNATURES = (
+    *("driver_shutting_down", "ipc_producer_terminated", "thread_in_native_code", "crash", "wrong_status", "hang"),
+    *("ignored_error", "slow"),
+)
 
 
 class UnreadStatus(Tracked):
@@ -106,6 +111,7 @@ KIND = Kind(
     Statuses,
     uses=("thread",),
     action="set up",
+    check_names=lambda: (*_SIGNATURES, _UNREAD_STATUS),
     stable_names=True,
     in_children="tasks",
     advice={

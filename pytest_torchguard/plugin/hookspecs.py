@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @pytest.hookspec
 def pytest_torchguard_state() -> Iterable[State] | State | None:
-    """Return the project's own process-wide state. A guarded test that leaves any of it changed fails.
+    """Return the project's own process-wide state. A guarded test that leaves any of it changed gets a finding.
 
     It is called once, after collection, in each process that runs tests.
     """

@@ -11,7 +11,8 @@ from pytest_torchguard.blame.findings import Reported
 from pytest_torchguard.blame.growth import check_growth
 from pytest_torchguard.model import Finding
 from pytest_torchguard.plugin.guard import Guard, RunningTest
-from pytest_torchguard.policy.settings import MarkOptions
+from pytest_torchguard.policy.rules import quoted
+from pytest_torchguard.policy.settings import LARGEST_NUMBER, MarkOptions
 from pytest_torchguard.report.message import messages
 
 __tracebackhide__ = True
@@ -33,8 +34,10 @@ class LeakGuard:
     def assert_steady(self, function: Callable[[], object], warmup: int = 3, repeats: int = 5) -> None:
         """Call it `warmup` times, then fail if any kind's live total rises on each of `repeats` more calls."""
         for name, value, least in ("warmup", warmup, 0), ("repeats", repeats, 1):
-            if not isinstance(value, int) or value < least:
-                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+            if not isinstance(value, int) or not least <= value <= LARGEST_NUMBER:
+                raise ValueError(
+                    f"{name} must be a whole number from {least} to {LARGEST_NUMBER:,}, not {quoted(value)}"
+                )
         if self._checks:
             self._checks.assert_steady(function, warmup, repeats)
         else:

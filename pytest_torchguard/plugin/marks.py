@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from pytest_torchguard.plugin.internals import fixture_modules, running_config
-from pytest_torchguard.policy.rules import BadInput, Rule, did_you_mean, parse_rules
+from pytest_torchguard.policy.rules import BadInput, Rule, did_you_mean, parse_rules, quoted
 from pytest_torchguard.policy.settings import MarkOptions, Settings, parse_seconds
 
 _SWITCHES = ("cpu_only", "isolate", "children", "enabled")
@@ -57,18 +57,18 @@ def read_marks(item: pytest.Item, settings: Settings) -> MarkOptions | None:
 
 def _check(mark: pytest.Mark, place: str) -> None:
     if mark.args:
-        raise BadInput(f"{place} takes keyword arguments only. Did you mean allow={mark.args[0]!r}?")
+        raise BadInput(f"{place} takes keyword arguments only. Did you mean allow={quoted(mark.args[0])}?")
     for name, value in mark.kwargs.items():
         if name not in _ARGUMENTS:
             raise BadInput(f"{place} has no argument {name!r}. {did_you_mean(name, _ARGUMENTS)}")
         if name in _SWITCHES and not isinstance(value, bool):
-            raise BadInput(f"{place}: {name} must be True or False, not {value!r}")
+            raise BadInput(f"{place}: {name} must be True or False, not {quoted(value)}")
         if value is None:
             continue
         if name == "grace":
             parse_seconds(value, f"{place}: grace")
         if name == "reason" and not isinstance(value, str):
-            raise BadInput(f"{place}: reason must be a string, not {value!r}")
+            raise BadInput(f"{place}: reason must be a string, not {quoted(value)}")
         rules = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
         if name == "allow" and not all(isinstance(rule, str) for rule in rules):
-            raise BadInput(f"{place}: allow must be a rule such as 'thread:wandb-*', or a list, not {value!r}")
+            raise BadInput(f"{place}: allow must be a rule such as 'thread:wandb-*', or a list, not {quoted(value)}")

@@ -4,22 +4,29 @@ import collections
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding
-from pytest_torchguard.policy.entries import ANYONE, KEPT_BY, THROUGH, Entry, owner_key
-from pytest_torchguard.policy.rules import BadInput, did_you_mean
+from pytest_torchguard.masking import masked
+from pytest_torchguard.model import Finding, in_bytes
+from pytest_torchguard.policy.entries import ANYONE, KEPT_BY, NO_FILE, THROUGH, Entry, named_stack, owner_key
+from pytest_torchguard.policy.rules import LONGEST_LINE, BadInput, did_you_mean, quoted
 from pytest_torchguard.system.files import write_atomically
 
 FORMAT = 2
-_HEADER = re.compile(r"torchguard\s+baseline,?\s+format\s+(\d+)", re.IGNORECASE)
+_HEADER = re.compile(r"torchguard\s+baseline,?\s+format\s+(\d{1,9})", re.IGNORECASE)
 _COLUMNS = "# owner | kind | file | function"
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
-_COMMENT = re.compile(r"\s+#")
+_COMMENT = re.compile(r"\s#")
+#: Enough for several hundred thousand entries.
+_MOST_BYTES = 32 << 20
+
+#: A file's last name, a function and a cache's slot.
+_Place = tuple[str, str, str]
+_ANYWHERE = "", "", ""
 
 
 @dataclass
@@ -39,28 +46,34 @@ class Baseline:
 
     def matching(self, finding: Finding) -> list[Entry]:
         """The entries that the finding shows to be still needed."""
-        owner = finding.owner
-        names = ANYONE, _last_name(owner_key(owner))
-        entries = [entry for name in names for entry in self._index.get((finding.kind, name), ())]
-        return [entry for entry in entries if entry.has_owner(owner) and _covers(entry, finding)]
+        names = ANYONE, _last_name(owner_key(finding.owner))
+        keys = ((finding.kind, name, place) for name in names for place in _places_of(finding))
+        entries = dict.fromkeys(entry for key in keys for entry in self._index.get(key, ()))
+        return [entry for entry in entries if entry.has_owner(finding.owner) and _covers(entry, finding)]
 
     @functools.cached_property
-    def _index(self) -> dict[tuple[str, str], list[Entry]]:
+    def _index(self) -> dict[tuple[str, str, _Place], list[Entry]]:
+        """So that a finding is compared with a few entries, however many there are."""
         index = collections.defaultdict(list)
         for entry in self.entries:
-            index[entry.kind, _last_name(entry.owner)].append(entry)
+            place = _last_name(entry.file), entry.function
+            # A cache's entry is looked up by its slot, or by its place alone if the finding's slots are not known.
+            for detail in (entry.detail, KEPT_BY) if entry.is_for_cache else ("",):
+                index[entry.kind, _last_name(entry.owner), (*place, detail)].append(entry)
+            if entry.owner != ANYONE:
+                index[entry.kind, _last_name(entry.owner), _ANYWHERE].append(entry)
         return index
 
     def update(self, add: Iterable[Entry], remove: Iterable[Entry]) -> None:
         """The comments of a removed entry move to the next one."""
         removed = set(remove)
         kept: dict[Entry, tuple[tuple[str, ...], str]] = {}
-        orphaned: tuple[str, ...] = ()
+        orphaned: list[str] = []
         for entry, (above, after) in self.entries.items():
             if entry in removed:
                 orphaned += (*above, after) if after else above
             else:
-                kept[entry], orphaned = ((*orphaned, *above), after), ()
+                kept[entry], orphaned = ((*orphaned, *above), after), []
         self.entries = {**dict.fromkeys(add, ((), "")), **kept}
         self.closing = (*orphaned, *self.closing)
         vars(self).pop("_index", None)
@@ -77,6 +90,19 @@ def _last_name(owner: str) -> str:
     return owner.rpartition("/")[2]
 
 
+def _places_of(finding: Finding) -> Iterator[_Place]:
+    """Each place that an entry for this finding could name."""
+    if finding.origin is None:
+        yield _ANYWHERE
+    yield from (
+        (_last_name(slot.frame.file), slot.frame.function, KEPT_BY + slot.name) for slot in finding.cache_slots if slot
+    )
+    for file, function in (NO_FILE, finding.subject), *((frame.file, frame.function) for frame in named_stack(finding)):
+        yield _last_name(file), function, ""
+        if not finding.cache_slots:
+            yield _last_name(file), function, KEPT_BY
+
+
 def _covers(entry: Entry, finding: Finding) -> bool:
     if entry.is_for_cache and finding.cache_slots:
         return any(map(entry.has_slot, finding.cache_slots))
@@ -85,9 +111,12 @@ def _covers(entry: Entry, finding: Finding) -> bool:
 
 def read_baseline(path: Path) -> Baseline:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise BadInput(f"{path}: can't read the baseline: {error.strerror}") from None
+    if len(data) > _MOST_BYTES:
+        raise BadInput(f"{path}: a baseline can't be larger than {in_bytes(_MOST_BYTES)}. Is this the right file?")
     try:
         text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a BOM
     except UnicodeDecodeError as error:
@@ -99,18 +128,20 @@ def read_baseline(path: Path) -> Baseline:
 def parse_baseline(text: str, name: str) -> Baseline:
     """Format 1 is format 2 without the fifth column, so both give the same entries."""
     baseline = Baseline(newline="\r\n" if "\r\n" in text else "\n")
-    entries = baseline.entries
+    entries: dict[Entry, tuple[list[str], dict[str, None]]] = {}
     comments: list[str] = []
     versioned = False
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         line, after = line.strip(), ""
         if not line:
             continue
+        if len(line) > LONGEST_LINE:
+            raise BadInput(f"{name}:{number}: a line of the baseline can't have more than {LONGEST_LINE:,} characters.")
         if line[0] == "#":
             comments.append(line)
             continue
         if "#" in line and (comment := _COMMENT.search(line)):
-            line, after = line[: comment.start()], line[comment.end() - 1 :]
+            line, after = line[: comment.start()].rstrip(), line[comment.end() - 1 :]
         if line.startswith(_CONFLICT):
             raise BadInput(f"{name}:{number}: the baseline has a merge conflict. Keep the lines of both sides.")
         parts = [part.strip() for part in line.split("|")]
@@ -123,20 +154,21 @@ def parse_baseline(text: str, name: str) -> Baseline:
         if not versioned:
             raise BadInput(f"{name}:{number}: a baseline begins with 'torchguard baseline, format {FORMAT}'.")
         entry = _parse_entry(parts, line, f"{name}:{number}")
-        if entry in entries:
-            above, earlier = entries[entry]
-            comments, after = [*above, *comments], " ".join(dict.fromkeys(filter(None, [earlier, after])))
-        entries[entry], comments = (tuple(comments), after), []
+        all_above, all_after = entries.setdefault(entry, ([], {}))  # a merge may have doubled it
+        all_above += comments
+        all_after[after], comments = None, []
+    for entry, (all_above, all_after) in entries.items():
+        baseline.entries[entry] = tuple(all_above), " ".join(filter(None, all_after))
     baseline.closing = tuple(comments)
     return baseline
 
 
 def _parse_entry(parts: list[str], line: str, place: str) -> Entry:
     if len(parts) not in (4, 5) or not all(parts):
-        raise BadInput(f"{place}: expected 'owner | kind | file | function', not {line!r}.")
+        raise BadInput(f"{place}: expected 'owner | kind | file | function', not {quoted(line)}.")
     entry = Entry(*map(unquote, parts))._replace(kind=parts[1].lower())
     if entry.kind not in KINDS:
-        raise BadInput(f"{place}: {entry.kind!r} is not a kind. {did_you_mean(entry.kind, KINDS)}")
+        raise BadInput(f"{place}: {quoted(entry.kind)} is not a kind. {did_you_mean(entry.kind, KINDS)}")
     if entry.detail and not entry.detail.startswith((KEPT_BY, THROUGH)):
         raise BadInput(f"{place}: a fifth column begins with 'kept by' or 'through', and a comment with '#'.")
-    return entry
+    return entry._replace(detail=masked(entry.detail))  # as in a finding, so that an older entry still matches

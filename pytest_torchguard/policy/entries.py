@@ -89,16 +89,22 @@ def cache_entries(finding: Finding) -> list[Entry]:
     ]
 
 
-def _split_at_origin(finding: Finding) -> tuple[list[Frame], list[Frame]]:
-    """The frames that the origin called, and the origin with its callers."""
-    assert finding.origin is not None
-    stack = finding.stack if finding.origin in finding.stack else (finding.origin,)
-    # Python 3.12 gives a comprehension no frame, so name the function around it on every version.
-    named = [
+def _stack(finding: Finding) -> tuple[Frame, ...]:
+    return finding.stack if finding.origin is None or finding.origin in finding.stack else (finding.origin,)
+
+
+def named_stack(finding: Finding) -> list[Frame]:
+    """Python 3.12 gives a comprehension no frame, so name the function around it on every version."""
+    stack = _stack(finding)
+    return [
         frame._replace(function=next((f.function for f in stack[index:] if not f.function.endswith("comp>")), "<comp>"))
         for index, frame in enumerate(stack)
     ]
-    at = stack.index(finding.origin)
+
+
+def _split_at_origin(finding: Finding) -> tuple[list[Frame], list[Frame]]:
+    """The frames that the origin called, and the origin with its callers."""
+    named, at = named_stack(finding), _stack(finding).index(finding.origin)
     return named[:at], named[at:]
 
 

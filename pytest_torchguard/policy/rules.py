@@ -7,14 +7,26 @@ from fnmatch import fnmatchcase
 from typing import Final, NamedTuple
 
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import Finding, Frame, Ruling
 
 _RULE = re.compile(r"([^:@]*)([:@]?)(.*)", re.DOTALL)
 _ACTIONS: Final = "allow", "fail", "warn"
+#: In characters, for a rule and for a line of the baseline.
+LONGEST_LINE = 10_000
+_LONGEST_QUOTE = 200
 
 
 class BadInput(Exception):
     """An error in a rule, a setting or the baseline. Its message names the place, and is shown as a usage error."""
+
+
+def quoted(value: object) -> str:
+    """A user's value for an error message. It is short, and shows no secret."""
+    if isinstance(value, int) and value.bit_length() > _LONGEST_QUOTE:
+        return "a number that large"  # Python refuses to print the largest
+    text = masked(repr(value))
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
@@ -68,15 +80,22 @@ def parse_rule(text: str, place: str, reason: str | None = None) -> Rule:
     match = _RULE.fullmatch(text)
     assert match is not None
     kind, separator, pattern = match[1].strip().lower(), match[2], match[3].strip()
-    problem = f"{place}: bad rule {text!r}:"
+    problem = f"{place}: bad rule {quoted(text)}:"
+    if len(text) > LONGEST_LINE:
+        raise BadInput(f"{problem} it has more than {LONGEST_LINE:,} characters.")
     if kind != "*" and kind not in KINDS:
         words = re.split(r"[,;\s]+", kind)
         hint = "Write one rule a line." if len(words) > 1 and words[0] in KINDS else did_you_mean(kind, KINDS)
-        raise BadInput(f"{problem} {kind!r} is not a kind. {hint}")
+        raise BadInput(f"{problem} {quoted(kind)} is not a kind. {hint}")
     if separator and not pattern:
         raise BadInput(f"{problem} nothing follows {separator!r}. Did you mean {kind!r}?")
     if re.search(r"\s#", pattern):
         raise BadInput(f"{problem} a comment needs a line of its own.")
+    # A command line may have spaces and commas too, so only a kind's name shows where a second rule begins.
+    kinds = "|".join(KINDS)
+    if second := re.search(rf"[,;] ?(({kinds})([,;]|$)|\*@)|[,;\s]({kinds})[:@]|(?<=\*)[,;]$", pattern):
+        first = kind + separator + pattern[: second.start()].rstrip(",; ")
+        raise BadInput(f"{problem} write one rule a line, or a list in a mark. The first is {quoted(first)}.")
     rule = Rule(kind, pattern if separator == ":" else None, pattern if separator == "@" else None, reason, place)
     if kind != "*" and rule.name and not KINDS[kind].takes_project_names:
         check_name(rule, KINDS[kind].check_names())
@@ -85,7 +104,7 @@ def parse_rule(text: str, place: str, reason: str | None = None) -> Rule:
 
 def check_name(rule: Rule, names: Collection[str]) -> None:
     if names and rule.name and not names_a_check(rule.name, names):
-        problem = f"{rule.place}: bad rule {str(rule)!r}: {rule.kind} has no check named {rule.name!r}."
+        problem = f"{rule.place}: bad rule {quoted(str(rule))}: {rule.kind} has no check named {quoted(rule.name)}."
         raise BadInput(f"{problem} {did_you_mean(rule.name, names)}")
 
 

@@ -1,14 +1,16 @@
 """What the user has asked for, for the run and for one test."""
 
 import contextlib
-import math
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import JUnitFile
-from pytest_torchguard.policy.rules import BadInput, Rule, RuleSet
+from pytest_torchguard.policy.rules import BadInput, Rule, RuleSet, quoted
 from pytest_torchguard.system.ranks import WorldRank
+
+#: For any number. It is over thirty years in seconds, and the system's timers still take it.
+LARGEST_NUMBER = 10**9
 
 
 class Settings(NamedTuple):
@@ -81,11 +83,12 @@ def parse_mebibytes(value: object, place: str) -> float:
 
 def _parse_amount(value: object, place: str, unit: str, examples: str) -> float:
     if isinstance(value, (str, int, float)) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, OverflowError):
             amount = float(value.strip().strip("'\"") if isinstance(value, str) else value)
-            if amount >= 0 and math.isfinite(amount):
+            if 0 <= amount <= LARGEST_NUMBER:
                 return amount
-    raise BadInput(f"{place}: expected a number of {unit}, 0 or more, such as {examples}, not {value!r}")
+    expected = f"a number of {unit} from 0 to {LARGEST_NUMBER:,}, such as {examples}"
+    raise BadInput(f"{place}: expected {expected}, not {quoted(value)}")
 
 
 def parse_switch(value: object, place: str) -> bool:
@@ -94,4 +97,4 @@ def parse_switch(value: object, place: str) -> bool:
         return True
     if word in ("false", "no", "off", "0"):
         return False
-    raise BadInput(f"{place}: expected true or false, not {value!r}")
+    raise BadInput(f"{place}: expected true or false, not {quoted(value)}")

@@ -81,6 +81,7 @@ class Replayer(Generic[T]):
         info, targets = self._info, []
         for nodeid in nodeids:
             file, separator, name = without_group(nodeid).partition("::")
+            name = name if name.isprintable() else name.partition("[")[0]  # no terminal could show that case
             targets.append(os.path.relpath(info.settings.root / file, info.cwd) + separator + name)
         return ["--torchguard", *info.options, *targets]
 

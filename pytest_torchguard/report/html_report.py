@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import Run
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import headline, message
@@ -23,7 +24,7 @@ def render(run: Run, settings: Settings) -> str:
             worker["steps"][len(worker["tests"])] = own
         for kind in _SERIES:
             worker["levels"].setdefault(kind, []).append(sample.levels.get(kind, 0))
-        worker["tests"].append(sample.test)
+        worker["tests"].append(masked(sample.test))
     data = {
         "totals": f"{totals(run, settings)}; exit {run.exit}",
         "series": _SERIES,
@@ -33,7 +34,7 @@ def render(run: Run, settings: Settings) -> str:
             {
                 "severity": finding.severity,
                 "kinds": sorted({finding.kind, *(resource.kind for resource in finding.resources)}),
-                "owner": finding.owner.name,
+                "owner": masked(finding.owner.name),
                 "headline": headline(finding),
                 "message": message(finding, settings),
             }

@@ -5,6 +5,7 @@ import json
 import platform
 from importlib import metadata
 
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import Finding, Run
 from pytest_torchguard.policy.settings import Settings
 
@@ -23,7 +24,7 @@ def _plain(finding: Finding) -> dict[str, object]:
     return {
         "kind": finding.kind,
         "severity": finding.severity,
-        "owner": finding.owner._asdict(),
+        "owner": {"type": finding.owner.type, "name": masked(finding.owner.name)},
         "origin": finding.origin and finding.origin._asdict(),
         "summary": finding.summary,
         "subject": finding.subject,
@@ -48,7 +49,7 @@ def render(run: Run, settings: Settings) -> str:
         "findings": [_plain(finding) for finding in run.findings],
         "notes": [_plain(note) for note in run.notes],
         "stale": run.stale,
-        "switched_off": {check: fault.message for check, fault in run.faults.items()},
+        "switched_off": {check: masked(fault.message) for check, fault in run.faults.items()},
         "versions": _versions(),
     }
     return json.dumps(report, indent=1) + "\n"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import Finding, Frame, printable
 from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
@@ -27,7 +28,7 @@ def _row(label: str, text: str, *, wrap: bool = False) -> list[str]:
 
 def _source(frame: Frame, root: Path) -> str:
     try:
-        return linecache.getline(str(root / frame.file), frame.line).strip()[:_WIDTH]
+        return masked(linecache.getline(str(root / frame.file), frame.line).strip())[:_WIDTH]
     except Exception:  # the file system may be a fake, or have no descriptor to spare
         return ""
 

@@ -19,7 +19,7 @@ def by_origin(findings: list[Finding]) -> list[list[Finding]]:
     """Findings that one fix would clear, failures first and then the largest group."""
     groups: dict[object, list[Finding]] = collections.defaultdict(list)
     for finding in findings:
-        groups[finding.severity, finding.kind, finding.filled_at or finding.origin or finding.subject].append(finding)
+        groups[finding.severity, finding.kind, finding.cause or finding.subject].append(finding)
     return sorted(groups.values(), key=lambda group: (group[0].severity != "fail", -len(group)))
 
 
@@ -66,8 +66,7 @@ def _owners(group: list[Finding]) -> str:
 
 def _group_line(group: list[Finding]) -> str:
     first = group[0]
-    origin = first.filled_at or first.origin
-    where = str(origin) if origin else first.subject.replace("_", " ")
+    where = str(first.cause) if first.cause else first.subject.replace("_", " ")
     return printable(f"{len(group):>5} {first.severity} {first.kind} at {where}: {_owners(group)}")
 
 

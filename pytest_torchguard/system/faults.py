@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from pytest_torchguard.masking import masked
 from pytest_torchguard.model import Fault
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Faults(dict[str, Fault]):
             frame, line = frames[-1]
             place = f" ({frame.f_globals.get('__name__', '')}, line {line})"
         message = str(error) if isinstance(error, ExplainedFault) else f"{type(error).__name__}: {error}{place}"
-        self.setdefault(check, Fault(message, "".join(traceback.format_exception(error))))
+        self.setdefault(check, Fault(masked(message), masked("".join(traceback.format_exception(error)))))
 
     @contextlib.contextmanager
     def contained(self, check: str) -> Iterator[None]:

@@ -16,6 +16,7 @@ from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
 
 _WARN_REASON = "it leaks no resource, but later tests run with it"
 _NOTE_REASON = "later tests run with it, which may or may not matter to them"
+_AS_ASKED = 'its State has severity="{}"'
 _MOST_CHANGES_SHOWN = 12
 
 
@@ -54,11 +55,14 @@ class StateTracker(Tracker):
             self._polls.append((f"state:{row.name}", setting.poll))
 
     def watch(self, state: State) -> None:
-        """The project has asked for this one, so a change fails."""
         from pytest_torchguard.kinds.state.project import project_access
 
         fix = "Put it back before the test ends, in a `finally` block or a fixture."
         description = Description(state.name, state.name, state.name, fix=fix)
+        if state.severity == "warn":
+            description = description._replace(warn_reason=_AS_ASKED.format(state.severity))
+        elif state.severity == "note":
+            description = description._replace(note_reason=_AS_ASKED.format(state.severity))
         with self.context.faults.contained(check := f"state:{state.name}"):
             access = project_access(state, functools.partial(self.context.faults.record, check))
             self._polls.append((check, access.setting(description, access.read(), strict=True).poll))

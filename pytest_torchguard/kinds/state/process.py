@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_torchguard.kinds.state.access import Access, KeyedState, Row
 from pytest_torchguard.kinds.state.values import comparable
+from pytest_torchguard.masking import remember
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.source_files import CodeOrigin
 from pytest_torchguard.system.unmocked import unmocked
@@ -25,30 +26,33 @@ _LAUNCHER_VARIABLES = {
 
 
 class Variables(KeyedState):
-    """A value may be a secret, so only its hash is remembered."""
+    """A value may be a secret, so a setting compares only its hash."""
 
     def start(self) -> None:
-        self._environ = environ = self.module.environ  # a test may put a plain dict in its place
+        self._environ = environ = self.module.environ
+        self._class = type(environ)
         self._at_start = dict(environ)
         #: The hash of the first value that a library has set for itself.
         self._first_use: dict[str, int] = {}
         # `update`, `pop` and the rest are MutableMapping's, and end in these two (cpython Lib/os.py).
         for name in "__setitem__", "__delitem__":
-            self.context.patches.wrap(type(environ), name, self._wrap_setter)
+            self.context.patches.wrap(self._class, name, self._wrap_setter)
 
     def _wrap_setter(self, setter: Call) -> Call:
-        def wrapper(environ: Any, key: str | bytes, *value: object) -> None:
+        def wrapper(environ: Any, key: str | bytes, *value: str | bytes) -> None:
             setter(environ, key, *value)
             if type(key) is not str or key != _CURRENT_TEST:
                 self.context.patches.notify("state", self._was_set, environ, key, *value)
 
         return wrapper
 
-    def _was_set(self, environ: Any, key: str | bytes, *value: object) -> None:
-        name = self._environ.decodekey(environ.encodekey(key))  # it may be os.environb, and Windows has one case
+    def _was_set(self, environ: Any, key: str | bytes, *value: str | bytes) -> None:
+        name = os.fsdecode(environ.encodekey(key))  # it may be os.environb, and Windows has one case
         self.set_at[name] = self.context.creation()
+        if value:
+            remember(name, os.fsdecode(value[0]))
         if value and name not in _LAUNCHER_VARIABLES and self._is_for_itself(name, value[0], sys._getframe()):
-            self._first_use.setdefault(name, hash(self._environ.get(name)))
+            self._first_use.setdefault(name, hash(os.fsdecode(value[0])))
 
     def _is_for_itself(self, name: str, value: object, frame: FrameType) -> bool:
         """Whether a library is setting this of its own accord. `seed_everything(42)` only acts for its caller."""
@@ -66,14 +70,19 @@ class Variables(KeyedState):
         return origin is CodeOrigin.PLATFORM or only_a_default or not parameters or _spells(frame, value)
 
     def touched(self) -> Iterable[tuple[str, object]]:
+        names, environ = list(self.set_at), self.module.environ
+        # Libraries and tests bind `os.environ` to a copy. A plain dict has no setter to patch, so all of it is read.
+        if type(environ) is dict or (environ is not self._environ and type(environ) is self._class):
+            self._environ = environ
+            names = [name for name in {*names, *environ, *self._at_start, *self.settings} if name != _CURRENT_TEST]
         # From its first change on, a variable's setting knows its value.
-        return [(name, self._at_start.pop(name, None)) for name in list(self.set_at)] if self.set_at else ()
+        return [(name, self._at_start.pop(name, None)) for name in names] if names else ()
 
     def describe(self, key: Any) -> Description:
         return super().describe(key)._replace(secret=True)
 
     def is_first_use(self, key: str) -> bool:
-        return key in self._environ and self._first_use.get(key) == hash(self._environ[key])
+        return key in self._environ and self._first_use.get(key) == hash(str(self._environ[key]))
 
     def access(self, key: str) -> Access:
         def restore(value: str | None) -> None:
@@ -88,7 +97,7 @@ class Variables(KeyedState):
             return f"was {'removed' if after is None else 'changed'} and not put back"
 
         return Access(
-            lambda: self._environ.get(key), restore, lambda value: None if value is None else hash(value), wording
+            lambda: self._environ.get(key), restore, lambda value: None if value is None else hash(str(value)), wording
         )
 
 

@@ -8,8 +8,21 @@ from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+from pytest_torchguard.masking import masked
+
 _SCALARS = (type(None), bool, int, str, bytes)
-_short = reprlib.Repr()
+
+
+class _Short(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(masked(text), level)
+
+    def repr_instance(self, value: object, level: int) -> str:
+        text = masked(repr(value))
+        return text if len(text) <= self.maxother else f"{text[: self.maxother]}..."
+
+
+_short = _Short()
 _short.maxstring = _short.maxother = 80
 
 
