@@ -14,7 +14,8 @@ from typing import TypeVar
 
 from pytest_torchguard.blame.findings import Reported, to_findings
 from pytest_torchguard.blame.groups import group_parts
-from pytest_torchguard.blame.leaks import add_up, describe, without_small_totals
+from pytest_torchguard.blame.leaks import Leak, add_up, describe, without_small_totals
+from pytest_torchguard.blame.meanwhile import Meanwhile
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import keep_own
 from pytest_torchguard.blame.scopes import Scopes
@@ -28,16 +29,23 @@ _BLAME = "blame"
 def _find(tracked: Iterable[Tracked], of_runner: list[object], settling: Settling, scopes: Scopes) -> list[Reported]:
     scope, options, context = settling.scope, settling.options, scopes.context
     left = _left_of(tracked, scope, options, scopes)
-    known = set(scope.tracked)
-    groups = without_small_totals(group_parts(left, context), context)  # the parts of one object, together
-    groups = keep_own(groups, scope, of_runner, scopes)  # a wider fixture or the test runner may be the holder
-    leaks = describe(groups, options.rules, context)  # now, because a collection may take the object away
-    allowed = [leak for leak in leaks if leak.is_allowed]
-    leaks = settling.settle(add_up([leak for leak in leaks if not leak.is_allowed], context))  # wait and collect
-    scopes.poll()  # a finalizer may have raised meanwhile
-    events = [item for item in scope.tracked if item not in known and not item.holdable]
-    leaks += describe(group_parts(events, context), options.rules, context)
-    return to_findings(allowed + leaks, scope, context)  # each with what keeps it alive
+    meanwhile, found = Meanwhile(left, scope, scopes), list[Leak]()
+    while left:
+        groups = without_small_totals(group_parts(left, context), context)  # the parts of one object, together
+        groups = keep_own(groups, scope, of_runner, scopes)  # an older object, a fixture or the runner may hold it
+        leaks = describe(groups, options.rules, context)  # now, because a collection may take the object away
+        final = dict.fromkeys(
+            leak for leak in leaks if leak.is_allowed or (settling.is_over and meanwhile.started(leak))
+        )
+        found += [
+            *final,
+            *settling.settle(add_up([leak for leak in leaks if leak not in final], context)),
+        ]  # wait, collect
+        left = _left_of(meanwhile.left_by_ended_threads(found), scope, options, scopes)  # as by a repeating timer
+    found += settling.gone_with_self(found)
+    events = _left_of(meanwhile.events(found), scope, options, scopes)  # as when a finalizer has raised
+    found += describe(group_parts(events, context), options.rules, context)
+    return to_findings(found, scope, context)  # each with what keeps it alive
 
 
 def _left_of(tracked: Iterable[Tracked], scope: OwnerScope, options: CheckOptions, scopes: Scopes) -> list[Tracked]:
@@ -56,11 +64,12 @@ def check(scopes: Scopes, scope: OwnerScope, options: CheckOptions, early: Seque
     context, settling = scopes.context, Settling(scope, options, scopes.context)
 
     def find() -> list[Reported]:
-        options.runner.drop()
+        with context.clock.timing():
+            options.runner.drop()
         scopes.poll()  # a context manager that only a traceback kept has put its setting back by now
         return _find(scope.tracked, options.runner.permanent(), settling, scopes)
 
-    found = checking(scopes, scope, options, find) or []
+    found = checking(scopes, scope, find) or []
     ended_by_others = [each for each in early if not context.alive(each.parts)]
     return ended_by_others + mark_reported(scopes, scope, found)
 
@@ -75,14 +84,14 @@ def check_early(scopes: Scopes, scope: OwnerScope, options: CheckOptions) -> lis
     def find() -> list[Reported]:
         return _find(scope.tracked, runner.permanent() + runner.droppable(), settling, scopes)
 
-    return checking(scopes, scope, options, find) or []
+    return checking(scopes, scope, find) or []
 
 
 def preview(scopes: Scopes, tracked: list[Tracked], options: CheckOptions) -> list[Reported]:
     """What a check of the running owner would say of these resources. They stay where they are, and unreported."""
     scope, homes = scopes.context.current, {item: item.creation.scope for item in tracked}
     settling = Settling(scope, options, scopes.context)
-    found = checking(scopes, scope, options, lambda: _find(tracked, [], settling, scopes)) or []
+    found = checking(scopes, scope, lambda: _find(tracked, [], settling, scopes)) or []
     for item, home, now in [(item, home, item.creation.scope) for item, home in homes.items()]:
         scopes.move([item], now, home)
     return found
@@ -97,7 +106,7 @@ def mark_reported(scopes: Scopes, scope: OwnerScope, reported: list[Reported]) -
     return reported
 
 
-def checking(scopes: Scopes, scope: OwnerScope, options: CheckOptions, work: Callable[[], T]) -> T | None:
+def checking(scopes: Scopes, scope: OwnerScope, work: Callable[[], T]) -> T | None:
     """Do the work of a check. After a fault in the engine itself, all checks give None.
 
     If a signal handler raises, a test that is running gets that error. Otherwise the work is done again.
@@ -108,7 +117,7 @@ def checking(scopes: Scopes, scope: OwnerScope, options: CheckOptions, work: Cal
     # The scope runs again, so that an error in one of its objects' finalizers is its own.
     running = contextlib.nullcontext() if inside_test else scopes.running(scope)
     try:
-        with options.pause_timeout(), context.faults.outlasting(*outlasted), context.check_under_way(), running:
+        with context.clock.paused(), context.faults.outlasting(*outlasted), context.check_under_way(), running:
             return context.faults.attempt(_BLAME, None, work)
     finally:
         if inside_test:

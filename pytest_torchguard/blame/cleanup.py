@@ -7,10 +7,10 @@ from dataclasses import replace
 from pytest_torchguard.blame.check import checking
 from pytest_torchguard.blame.findings import Reported
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.heap.roots import thread_locals
+from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Finding
 from pytest_torchguard.system.unmocked import wait_until
 from pytest_torchguard.tracking.context import TrackerContext
@@ -22,7 +22,7 @@ _SECONDS_TO_END = 1.0
 _DID_NOT_HELP = "it is still there after the attempt"
 
 
-def clean_up(scopes: Scopes, scope: OwnerScope, reported: list[Reported], options: CheckOptions) -> list[Finding]:
+def clean_up(scopes: Scopes, scope: OwnerScope, reported: list[Reported]) -> list[Finding]:
     """Undo what the scope's checks have found. Returns the findings, which then say so."""
     undoing, as_found = _CleanUp(reported, scopes.context), [each.finding for each in reported]
 
@@ -31,7 +31,7 @@ def clean_up(scopes: Scopes, scope: OwnerScope, reported: list[Reported], option
         scopes.poll()
         return list(map(undoing.with_outcome, reported))
 
-    return checking(scopes, scope, options, lambda: scopes.context.faults.attempt("clean-up", None, undo)) or as_found
+    return checking(scopes, scope, lambda: scopes.context.faults.attempt("clean-up", None, undo)) or as_found
 
 
 class _CleanUp:
@@ -39,8 +39,7 @@ class _CleanUp:
 
     def __init__(self, leaks: list[Reported], context: TrackerContext) -> None:
         self._context = context
-        #: What a rule accepts is meant to stay. What is in the baseline is a leak all the same.
-        self._leaks = [leak for leak in leaks if leak.finding.accepted_by != "rule"]
+        self._leaks = list(filter(_is_to_undo, leaks))
         #: What was done to each group that was still there.
         self._done: dict[Group, list[str]] = {}
         self._problems: dict[Tracked, str] = {}
@@ -64,8 +63,9 @@ class _CleanUp:
         composite = group.composite
         instance = composite.ref() if composite else None
         stop = composite.type.release if composite and instance is not None else None
-        if stop and composite and composite.type.reusable and composite.made_by != group.main_part.creation.scope.owner:
-            self._problems |= dict.fromkeys(group.parts, "someone else made the pool, and later tests may need it")
+        maker = self._context.ages.maker_of(instance) if stop else None
+        if maker and maker.owner != group.main_part.creation.scope.owner:
+            self._problems |= dict.fromkeys(group.parts, "someone else has made it, and later tests may need it")
             return
         for part in self._left_of(group):
             self._attempt(group, part.before_release, [part])
@@ -108,13 +108,18 @@ class _CleanUp:
         finding = reported.finding
         done: list[str] = []
         problems: list[str] = []
-        for group in reported.groups if finding.accepted_by != "rule" else ():
+        for group in reported.groups if _is_to_undo(reported) else ():
             left = self._left_of(group)
             problems += [self._problems.get(part, _DID_NOT_HELP) for part in left]
             if group in self._done and group.main_part not in left:
                 done += self._done[group] or ["it ended as another leak was undone"]
         lines = {"undone": _summed_up(done), "not undone": "\n".join(dict.fromkeys(problems))}
         return replace(finding, details=(*finding.details, *((label, text) for label, text in lines.items() if text)))
+
+
+def _is_to_undo(leak: Reported) -> bool:
+    """What a rule accepts is meant to stay. What is in the baseline is a leak all the same."""
+    return leak.finding.accepted_by != "rule" and (leak.is_proven or KINDS[leak.finding.kind].undoes_notes)
 
 
 def _summed_up(texts: list[str]) -> str:

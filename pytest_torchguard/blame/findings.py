@@ -26,6 +26,8 @@ class Reported(NamedTuple):
     finding: Finding
     #: What it is about.
     groups: list[Group]
+    #: False if it is a note by itself, whatever a rule makes of it.
+    is_proven: bool = True
 
     @property
     def parts(self) -> list[Tracked]:
@@ -39,16 +41,16 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -
         main, severity = leak.descriptions[0], _verdict(leak)[0]
         line = context.sources.origin(leak.group.main_part.creation.stack)
         ruled = (leak.ruling.severity(severity) if leak.ruling else severity), leak.is_allowed
-        alike[leak.group.kind, main.subject, main.state, line, ruled, leak.ended_by].append(leak)
+        alike[leak.group.kind, main.subject, main.state, line, ruled, leak.was_on_self].append(leak)
     reported = []
     for same in alike.values():
         first = same[0]
         if (finding := context.ask(first.group.main_part, None, _worded, same, scope, context.sources)) is None:
             continue
-        if not (first.is_allowed or first.ended_by):
+        if not (first.is_allowed or first.was_on_self):
             finding = context.faults.attempt(_HOLDER_SEARCH, finding, _with_holders, finding, same, scope, context)
         finding = first.ruling.applied_to(finding) if first.ruling else finding
-        reported.append(Reported(finding, [leak.group for leak in same]))
+        reported.append(Reported(finding, [leak.group for leak in same], _verdict(first)[0] != "note"))
     return reported
 
 
@@ -57,9 +59,7 @@ def _verdict(leak: Leak) -> tuple[Severity, str]:
     main = leak.descriptions[0]
     if reason := main.note_reason or leak.note_reason:
         return "note", reason
-    if leak.ended_by == "collection":
-        return "warn", "only a garbage collection stops it, because it is in a reference cycle"
-    if leak.ended_by == "dropping self":
+    if leak.was_on_self:
         return ("warn", "only pytest holds it") if KINDS[leak.group.kind].kept_on_self == "warn" else ("fail", "")
     return "warn" if main.warn_reason else "fail", main.warn_reason
 
@@ -67,12 +67,10 @@ def _verdict(leak: Leak) -> tuple[Severity, str]:
 def _worded(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Finding:
     first, descriptions = leaks[0], [description for leak in leaks for description in leak.descriptions]
     kind, main, stack = KINDS[first.group.kind], descriptions[0], first.group.main_part.creation.stack
-    fix, holder = main.fix or kind.advice[main.subject], None
+    fix, holder = first.fix or main.fix or kind.advice[main.subject], None
     if first.held is False and main.unheld_fix:
         fix = main.unheld_fix
-    elif first.ended_by == "collection":
-        fix = f"Break the cycle, or let go of it by hand. {fix}"
-    elif first.ended_by == "dropping self":
+    elif first.was_on_self:
         fix = f"Delete the attribute in teardown_method. {fix}"
         holder = "the test's `self`, which pytest keeps to the end of the run"
     details = [*main.details, *dict.fromkeys(row for leak in leaks for row in leak.details)]
@@ -142,7 +140,7 @@ def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, contex
         return finding
     paths = [holder.path for holder in holders[:_HOLDERS_SHOWN]]
     fix, details = finding.fix, dict(finding.details)
-    if caches := [f"{path.cache}.cache_clear()" for path in paths if path.cache]:
+    if not leaks[0].fix and (caches := [f"{path.cache}.cache_clear()" for path in paths if path.cache]):
         fix = f"Call {' and '.join(caches)}, or use a fixture and no cache. {fix}"
     if others := [path.text for path in paths[1:]]:
         others += [counted(len(holders) - len(paths), "more holder")] if len(holders) > len(paths) else []

@@ -3,37 +3,23 @@
 import gc
 import sys
 import weakref
-from collections.abc import Callable
 
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import by_exact_handle
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import class_attributes, is_a, is_handle
-from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType
 
 YOUNG, FULL = 1, 2
 
 
-def collect(
-    generation: int, watched: list[Group], was_garbage: Callable[[Group], None], context: TrackerContext
-) -> None:
-    """Call back for each of the watched groups whose composite the collection frees."""
-    this_thread = unmocked.get_ident()
-
-    def watch(group: Group) -> object:
-        def on_death(ref: object) -> None:
-            if unmocked.get_ident() == this_thread:  # if another thread drops it just now, it was no garbage
-                was_garbage(group)
-
-        instance = group.composite.ref() if group.composite else None
-        return None if instance is None else weakref.ref(instance, on_death)
-
+def collect(generation: int, context: TrackerContext) -> None:
     composites = context.live_composites()
     kept = [composite.attributes().get(name) for composite in composites for name in composite.type.keep_during_gc]
-    kept += map(watch, watched)
-    gc.collect(generation)
+    with context.clock.timing():
+        gc.collect(generation)
+        kept.clear()
 
 
 def is_all_young(scope: OwnerScope) -> bool:

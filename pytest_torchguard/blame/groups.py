@@ -40,8 +40,8 @@ class Group:
         return self if parts and self.counts(context) else None
 
     def counts(self, context: TrackerContext) -> bool:
-        """False if its kind is off, if it is too small, or if it was stopped and only its own pipes are left."""
-        if self.kind in context.options.kinds_off:
+        """False if its kind is off, it goes by itself or is too small, or only a stopped object's pipes are left."""
+        if self.kind in context.options.kinds_off or context.ask(self.main_part, False, self.main_part.goes_by_itself):
             return False
         if self.least_total is not None:
             return sum(weights(self.parts, context)) >= self.least_total

@@ -27,17 +27,15 @@ def check_growth(
     """A finding for each kind whose live total rises on every one of the `repeats` calls after the warm-up."""
     with scopes.inner() as scope:
         growth = _Growth(scopes, scope, options)
-        checking(scopes, scope, options, growth.search)  # what is there before the first call is nobody's
+        checking(scopes, scope, growth.search)  # what is there before the first call is nobody's
         for _ in range(warmup):
             function()
-        checking(scopes, scope, options, growth.measure)
+        checking(scopes, scope, growth.measure)
         from_warmup = set(scope.tracked)
         for _ in range(repeats):
             function()
-            checking(scopes, scope, options, growth.measure)
-        return mark_reported(
-            scopes, scope, checking(scopes, scope, options, lambda: growth.findings(from_warmup)) or []
-        )
+            checking(scopes, scope, growth.measure)
+        return mark_reported(scopes, scope, checking(scopes, scope, lambda: growth.findings(from_warmup)) or [])
 
 
 class _Growth:

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from pytest_torchguard.blame.groups import Group, weights
 from pytest_torchguard.model import Frame, Resource, Rules, Ruling
@@ -28,8 +27,10 @@ class Leak:
     note_reason: str = ""
     #: Further lines of its message.
     details: tuple[tuple[str, str], ...] = ()
-    #: Set if it is gone by now, but only because we ran a collection or dropped the test's `self`.
-    ended_by: Literal["collection", "dropping self"] | None = None
+    #: If set, it replaces the fix of its description.
+    fix: str = ""
+    #: Whether it is gone by now, but only because we dropped the test's `self`.
+    was_on_self: bool = False
 
     @property
     def is_allowed(self) -> bool:

@@ -1,6 +1,5 @@
 """What the caller of a check tells it."""
 
-import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +9,6 @@ from pytest_torchguard.tracking.tracked import Tracked
 
 class RunnerReferences:
     """What the test runner itself still holds of a finished test. Here, nothing; the plugin has pytest's version."""
-
-    #: Whether the test ended with an exception. Its traceback then keeps its locals in a reference cycle.
-    raised = False
 
     def droppable(self) -> list[object]:
         """The objects that `drop` and `drop_instance` would let go of."""
@@ -37,7 +33,5 @@ class CheckOptions(NamedTuple):
     #: Seconds to wait for what may still go away by itself.
     grace: float = 2
     runner: RunnerReferences = RunnerReferences()
-    #: Entered around the slow part of a check, so that it does not count towards the test's time limit.
-    pause_timeout: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     #: What counts of a resource that is left. In a process that ends with its test, that is what outlives the process.
     what_counts: Callable[[Tracked], Tracked | None] = lambda item: item

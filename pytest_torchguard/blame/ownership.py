@@ -1,10 +1,11 @@
-"""What a wider fixture or the test runner holds is not the test's leak, even if the test created it."""
+"""What a wider fixture, an older object or the test runner holds is not the test's leak, though the test created it."""
 
 import collections
 from collections.abc import Hashable, Iterable
 
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import chains_to
+from pytest_torchguard.blame.older import makers_of_older
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.heap.handles import is_handle
 from pytest_torchguard.heap.roots import user_globals
@@ -15,7 +16,7 @@ from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 
 def keep_own(groups: list[Group], scope: OwnerScope, of_runner: list[object], scopes: Scopes) -> list[Group]:
-    """Hand each wider fixture what it holds, and return what neither a fixture nor the runner's objects hold."""
+    """Hand each other owner what is its own, and return the rest, less what the runner's objects hold."""
     context = scopes.context
     owners = _held_by_fixtures(groups, scopes.fixtures, context)
     owners |= _likely_fixtures([group for group in groups if group not in owners], scopes)
@@ -25,7 +26,10 @@ def keep_own(groups: list[Group], scope: OwnerScope, of_runner: list[object], sc
         (group.main_part.kind, fixture) for group, fixture in owners.items() if group.main_part.native
     }:
         context.faults.attempt(kind, None, scopes.trackers[kind].note_fixture, fixture)
-    groups = [group for group in groups if group not in owners]
+    older = makers_of_older([group for group in groups if group not in owners], scope, context)
+    for group, maker in older.items():
+        scopes.move(group.parts, scope, maker)
+    groups = [group for group in groups if group not in owners and group not in older]
     runners = held_by(of_runner, groups, context)
     return [group for group in groups if group not in runners]
 

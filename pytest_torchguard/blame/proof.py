@@ -12,24 +12,28 @@ from dataclasses import replace
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import SEQUENCES, by_exact_handle, chains_to, likely_places
 from pytest_torchguard.blame.leaks import Leak, joined
+from pytest_torchguard.blame.older import any_gained_a_native_object, is_running_by_itself, object_that_made
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import is_handle
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.tensors import GRAPH, address_of, all_storages
 from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.tracked import OwnerScope
 
 _WITH_ITS_GRAPH = "counted", "with what hangs on the tensor, such as its gradient and its autograd graph"
+_LEAVE_THE_POOL = "Leave it running: the library's later calls need it."
+_IF_MEANT = "If that object is meant to keep it for later calls, do nothing. Otherwise stop or close the object."
 
 
-def prove(leaks: list[Leak], context: TrackerContext) -> list[Leak]:
+def prove(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
     """Give each unproven leak the reason why it does not fail. Drop what torch is known to keep."""
     proven = []
     for leak in find_their_holders(leaks, context):
         if leak.held is not False:
-            proven.append(_unless_reused(leak, context))
+            proven.append(_unless_reused(_unless_an_older_objects(leak, scope, context), context))
         elif not leak.descriptions[0].expected_if_unheld:
             proven.append(replace(leak, note_reason=leak.descriptions[0].unheld_reason))
-    return proven
+    return _unless_in_an_older_store(proven, scope, context)
 
 
 def find_their_holders(leaks: list[Leak], context: TrackerContext) -> list[Leak]:
@@ -90,5 +94,24 @@ def _unless_reused(leak: Leak, context: TrackerContext) -> Leak:
         place = roots.globals_of_libraries_in(group.main_part.creation.stack, context.sources)
         chain = chains_to([group], place, context).get(group)
         if chain and not any(type(link) in SEQUENCES for link in chain):
-            return replace(leak, note_reason="the library that made it keeps it for later calls")
+            return replace(leak, note_reason="the library that made it keeps it for later calls", fix=_LEAVE_THE_POOL)
     return leak
+
+
+def _unless_an_older_objects(leak: Leak, scope: OwnerScope, context: TrackerContext) -> Leak:
+    """It may be the one worker that the object keeps for all callers, or the test may have forgotten to stop it."""
+    if is_running_by_itself(leak.group) and not leak.note_reason:
+        if object_that_made(leak.group, scope, context) is not None:
+            return replace(leak, note_reason="an older object has started it, in a method of its own", fix=_IF_MEANT)
+    return leak
+
+
+def _unless_in_an_older_store(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
+    """For the files that native code has opened unseen."""
+    unseen = {
+        leak for leak in leaks if leak.group.main_part.native and not (leak.stack or leak.held or leak.note_reason)
+    }
+    if not (unseen and any_gained_a_native_object(scope, context)):
+        return leaks
+    reason = "an older object has gained a native object, which may hold it"
+    return [replace(leak, note_reason=reason, fix=_IF_MEANT) if leak in unseen else leak for leak in leaks]

@@ -27,6 +27,7 @@ from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Tracked
 
 MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
+_AGES = "telling older objects"
 
 
 class Scopes:
@@ -114,10 +115,14 @@ class Scopes:
         while self.context.after_check:
             self.context.after_check.pop()()
 
+    def begin_tests(self) -> None:
+        self.context.faults.attempt(_AGES, None, self.context.ages.note_collection)
+
     def add_fixture(self, scope: OwnerScope) -> None:
         self.fixtures.append(scope)
-        for name, tracker in self.trackers.items():
-            self.context.faults.attempt(name, None, tracker.note_fixture, scope)
+        with self.context.clock.paused():  # a tracker may walk all of the fixture's data
+            for name, tracker in self.trackers.items():
+                self.context.faults.attempt(name, None, tracker.note_fixture, scope)
 
     def _import_begins(self, module: str) -> Callable[[], None] | None:
         """What a module creates while a test imports it is the module's. Returns what ends that scope."""
@@ -133,6 +138,7 @@ class Scopes:
             try:
                 with context.faults.outlasting():
                     self.poll()
+                    context.faults.attempt(_AGES, None, context.ages.note_import, module)
             finally:
                 self.leave(scope)
                 self.close(scope)

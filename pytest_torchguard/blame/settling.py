@@ -10,6 +10,7 @@ from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by
 from pytest_torchguard.blame.proof import prove
 from pytest_torchguard.blame.threads import Threads
+from pytest_torchguard.blame.tracebacks import clear_stored_tracebacks
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
@@ -28,37 +29,39 @@ class Settling:
         self._context = context
         self._start = unmocked.monotonic()
         self._full_collections = _full_collections()
-        #: The leaks that we have let go of ourselves, by their objects.
-        self._freed: dict[object, Leak] = {}
+        #: The leaks that the test's `self` held, by their objects.
+        self._on_self: dict[object, Leak] = {}
 
     def settle(self, leaks: list[Leak]) -> list[Leak]:
-        """Returns what is still there, and what went only because we dropped the test's `self` or collected."""
+        """Returns what is still there."""
         grace, context = self.options.grace, self._context
         self._drop_instance(leaks)
         leaks, _ = self._wait(leaks, min(_BRIEF_WAIT, grace))
-        before = prove(self._collect(leaks, again=False), context)  # a note is not worth a wait
+        before = prove(self._collect(leaks, again=False), self.scope, context)  # a note is not worth a wait
         leaks, may_end = self._wait(before, grace)
         if _size(leaks) < _size(before):  # a thread that has ended may have left more garbage
-            leaks = prove(self._collect(leaks, again=True), context)
+            leaks = prove(self._collect(leaks, again=True), self.scope, context)
         late = "not checked", f"whether it ends later: torchguard_grace is {grace:g} s"
-        leaks = [
+        return [
             replace(each, details=(*each.details, late)) if each.group.main_part in may_end else each for each in leaks
         ]
-        return leaks + self._freed_by_us({part for leak in leaks for part in leak.group.parts})
+
+    @property
+    def is_over(self) -> bool:
+        return unmocked.monotonic() >= self._start + self.options.grace
 
     def _drop_instance(self, leaks: list[Leak]) -> None:
         on_self = held_by([self.options.runner.instance()], [leak.group for leak in leaks], self._context)
-        self._freed |= {
-            _key(leak.group): replace(leak, ended_by="dropping self") for leak in leaks if leak.group in on_self
-        }
+        self._on_self |= {_key(leak.group): replace(leak, was_on_self=True) for leak in leaks if leak.group in on_self}
         if on_self:
-            self.options.runner.drop_instance()
+            with self._context.clock.timing():
+                self.options.runner.drop_instance()
 
-    def _freed_by_us(self, still_there: set[Tracked]) -> list[Leak]:
-        gone = [leak for leak in self._freed.values() if still_there.isdisjoint(leak.group.parts)]
-        on_self = [leak for leak in gone if leak.ended_by == "dropping self" and KINDS[leak.group.kind].kept_on_self]
-        # After an error the cycle is the traceback's, and not the test's fault.
-        return on_self + [leak for leak in gone if leak.ended_by == "collection" and not self.options.runner.raised]
+    def gone_with_self(self, left: list[Leak]) -> list[Leak]:
+        """What went only because we dropped the test's `self`."""
+        still_there = {part for leak in left for part in leak.group.parts}
+        gone = [leak for leak in self._on_self.values() if still_there.isdisjoint(leak.group.parts)]
+        return [leak for leak in gone if KINDS[leak.group.kind].kept_on_self]
 
     def _remaining(self, leaks: list[Leak], *, anew: bool = False) -> list[Leak]:
         """What is left of them. Each is described again if a part of it has gone, or if `anew`."""
@@ -69,7 +72,8 @@ class Settling:
                 left.append(leak)
             elif group:
                 for now in describe([group], self.options.rules, self._context):
-                    left.append(replace(now, held=leak.held, note_reason=leak.note_reason, details=leak.details))
+                    known = {name: getattr(leak, name) for name in ("held", "note_reason", "fix", "details")}
+                    left.append(replace(now, **known))
         return left
 
     def _wait(self, leaks: list[Leak], seconds: float) -> tuple[list[Leak], set[Tracked]]:
@@ -110,17 +114,16 @@ class Settling:
         if _holdable(leaks):
             leaks = self._collect_generation(leaks, garbage.YOUNG)
         groups, done = _holdable(leaks), _full_collections() > self._full_collections and not again
-        if groups and not (done or (all_young and garbage.only_globals_hold(groups, self._context))):
+        if not groups or (all_young and garbage.only_globals_hold(groups, self._context)):
+            return leaks
+        if not done:
+            leaks = self._collect_generation(leaks, garbage.FULL)
+        if clear_stored_tracebacks(_holdable(leaks), self.scope, self._context) and (leaks := self._remaining(leaks)):
             leaks = self._collect_generation(leaks, garbage.FULL)
         return leaks
 
     def _collect_generation(self, leaks: list[Leak], generation: int) -> list[Leak]:
-        with_processes = {leak.group: leak for leak in leaks if leak.group.main_part.part_type is PartType.PROCESS}
-
-        def was_garbage(group: Group) -> None:
-            self._freed.setdefault(_key(group), replace(with_processes[group], ended_by="collection"))
-
-        garbage.collect(generation, list(with_processes), was_garbage, self._context)
+        garbage.collect(generation, self._context)
         return self._remaining(leaks)
 
 

@@ -14,6 +14,7 @@ class Child:
     #: The id of its launch. None until it has said that it is guarded.
     launch: str | None = None
     listening: bool = False
+    started_by: float = 0
     checking: bool = False
     #: Whether it has left a request unanswered. Nobody waits for it again until it does answer one.
     silent: bool = False
@@ -79,7 +80,7 @@ def _apply(record: object, child: Child) -> None:
         case records.Started():
             child.launch = record.launch
         case records.Listening():
-            child.listening = True
+            child.listening, child.started_by = True, record.started_by
         case records.Checking():
             child.checking = True
         case records.Checked():

@@ -6,7 +6,6 @@ findings = children.check(scope, options)   # after the check in this process
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -21,8 +20,9 @@ from pytest_torchguard.children.leftovers import Leftover
 from pytest_torchguard.children.records import CHECK, Check, ChildOptions, Switch
 from pytest_torchguard.children.statuses import stderr_at_exit
 from pytest_torchguard.children.tasks import request_signal
-from pytest_torchguard.model import Finding, Owner, under_rules
+from pytest_torchguard.model import Fault, Finding, Owner, under_rules
 from pytest_torchguard.system.backend import is_running
+from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.system.unmocked import unmocked, wait_until
 from pytest_torchguard.tracking.tracked import Creation, OwnerScope, PartType
 
@@ -35,7 +35,8 @@ class Children:
         self._scopes = scopes
         self._context = context = scopes.context
         self._wants_children = wants_children
-        folder = tempfile.mkdtemp(prefix="torchguard-children-")
+        self._mailbox = Mailbox.create()
+        folder = self._mailbox.path
         context.cleanups.callback(shutil.rmtree, folder, ignore_errors=True)
         off = (*context.options.kinds_off, *(kind.name for kind in scopes.kinds if kind.in_children == "never"))
         self._options = ChildOptions(folder, context.options.root, off, exit_timeout)
@@ -57,7 +58,8 @@ class Children:
 
     def _signal(self, children: list[Child]) -> None:
         for child in children:
-            if is_running(self._context.system, child.pid):
+            info = self._context.system.process(child.pid)
+            if info and not info.zombie and info.started <= child.started_by:  # else its pid is another's by now
                 with contextlib.suppress(OSError):
                     unmocked.kill(child.pid, request_signal())
             else:
@@ -68,7 +70,7 @@ class Children:
     def ask(self, scope: OwnerScope, options: CheckOptions) -> None:
         """Ask the children of wider fixtures what the scope's owner has left in them."""
         if scope not in self._answers and self._wants_children(scope.owner):
-            with options.pause_timeout():
+            with self._context.clock.paused():
                 self._answers[scope] = self._context.patches.notify(CHECK, self._ask, scope.owner, options) or []
 
     def _ask(self, owner: Owner, options: CheckOptions) -> list[Finding]:
@@ -133,8 +135,10 @@ class Children:
         self.ask(scope, options)
         found = self._answers.pop(scope, [])
         if self._wants_children(scope.owner):
-            with options.pause_timeout():
+            with self._context.clock.paused():
                 found += self._context.patches.notify(CHECK, self._judge_launches, scope.owner, options) or []
+        if not self._mailbox.is_whole():
+            self._context.faults.setdefault(CHECK, Fault(RECORDS_LOST))
         return verdicts.merged(found)
 
     def _judge_launches(self, owner: Owner, options: CheckOptions) -> list[Finding]:

@@ -144,6 +144,8 @@ class Listening(NamedTuple):
     """It waits for a task, and will follow requests."""
 
     pid: int
+    #: A process that has this pid and began later is another one.
+    started_by: float
 
 
 class Checking(NamedTuple):

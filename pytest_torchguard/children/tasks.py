@@ -129,7 +129,8 @@ class Tasks:
             signal.signal(request_signal(), self._on_signal)
             self._listening = True
             self._switch_to(self._starter)
-            self._to_parent.append(Listening(self._pid))  # before the requests are read, so that none falls in between
+            # Before the requests are read, so that none falls in between.
+            self._to_parent.append(Listening(self._pid, self._scopes.context.system.now()[1]))
             self._follow_requests(sys._getframe().f_back)
         elif self._pending:
             self._follow_requests(sys._getframe().f_back)

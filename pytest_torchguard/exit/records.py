@@ -83,7 +83,7 @@ class Outcome:
 
     @classmethod
     def read(cls, end: ProcessEnd, mailbox: Mailbox) -> Outcome:
-        stderr = mailbox.text("stderr") if mailbox.has("stderr") else None
+        stderr = mailbox.text("stderr") if mailbox.has("stderr") and mailbox.has_room_in("stderr") else None
         return cls(end, mailbox, mailbox.last("manifest"), stderr, ignored_errors(mailbox))
 
     @functools.cached_property
@@ -105,4 +105,4 @@ def when_it_ended(mailbox: Mailbox) -> str:
 
 
 def ignored_errors(mailbox: Mailbox) -> list[IgnoredError]:
-    return [IgnoredError(*ast.literal_eval(line)) for line in mailbox.text("errors").splitlines()]
+    return [IgnoredError(*ast.literal_eval(line)) for line in mailbox.text("errors").split("\n")[:-1]]

@@ -151,8 +151,17 @@ def parse_dump(text: str) -> dict[int, tuple[RawFrame, ...]]:
     stacks = {}
     for ident, lines in reversed(re.findall(r"[Tt]hread (0x[0-9a-f]+).*\n((?:  .*\n?)*)", text)):
         frames = re.findall(r'File "(.*)", line (\d*)\S* in (.*)', lines)
-        stacks[int(ident, 16)] = tuple((file, int(line or 0), function) for file, line, function in frames)
+        stacks[int(ident, 16)] = tuple(
+            (_unescaped(file), int(line or 0), _unescaped(function)) for file, line, function in frames
+        )
     return stacks
+
+
+def _unescaped(text: str) -> str:
+    """faulthandler writes only ASCII."""
+    return re.sub(
+        r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})", lambda found: found[0].encode().decode("unicode_escape"), text
+    )
 
 
 def _hang_evidence(dump: str, manifest: ExitManifest) -> list[Evidence]:

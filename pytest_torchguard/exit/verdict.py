@@ -13,9 +13,10 @@ from pytest_torchguard.exit.records import FinishedRun, Outcome, when_it_ended
 from pytest_torchguard.exit.signatures import symptoms
 from pytest_torchguard.model import Fault, Finding, Run, counted, ending, printable
 from pytest_torchguard.policy.policy import Policy
-from pytest_torchguard.policy.settings import RunInfo, Settings
+from pytest_torchguard.policy.settings import BASELINE, RunInfo, Settings
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.system.faults import Faults
+from pytest_torchguard.system.log import RECORDS_LOST
 from pytest_torchguard.system.source_files import SourceFiles
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class ExitVerdict:
             for line in self._lines(findings, stale, new_faults, unseen, outcomes):
                 self._say(line)
         self._say(_last_line(run, findings, failing))
-        if failing or (settings.strict and (stale or new_faults)):
+        if failing or (settings.strict and (stale or new_faults)) or settings.update_failed(new_faults):
             return chosen if chosen in _STATUSES_KEPT else 1
         return chosen if outcome.end.hung else outcome.end.status
 
@@ -75,7 +76,7 @@ class ExitVerdict:
         from pytest_torchguard.exit.causes import ExitBlame
 
         blame = ExitBlame(
-            self._policy, self._info, outcomes, self._runner, self._say, _why_no_replays(settings, chosen)
+            self._policy, self._info, outcomes, self._runner, self._say, _why_no_replays(settings, chosen, outcomes)
         )
         findings = blame.findings()
         if blame.not_isolated:
@@ -120,7 +121,7 @@ class ExitVerdict:
     def _reconcile_baseline(self, findings: list[Finding], saw_all: bool) -> list[str]:
         """Return the stale exit entries. There are none if an exit was not seen, since any entry may be for that."""
         if coverage := self._finished.coverage:
-            with self._faults.contained("the baseline"):
+            with self._faults.contained(BASELINE):
                 findings = [*self._finished.run.findings, *findings]  # the run has those about its children's exits
                 return coverage.reconcile(self._policy, findings, ["exit"] if saw_all else [])
         return []
@@ -133,7 +134,9 @@ class ExitVerdict:
         return {check: fault for check, fault in run.faults.items() if check not in told}
 
 
-def _why_no_replays(settings: Settings, chosen: int) -> str:
+def _why_no_replays(settings: Settings, chosen: int, outcomes: list[Outcome]) -> str:
+    if not all(each.mailbox.is_whole() for each in outcomes):
+        return RECORDS_LOST
     if chosen == _INTERRUPTED:
         return "the run was interrupted"
     if settings.rank:

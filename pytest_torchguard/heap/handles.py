@@ -81,7 +81,7 @@ def _database(connection: Any) -> Iterator[Hashable]:
         yield native_handle(connection)
 
 
-def _is_native(cls: type) -> bool:
+def is_native(cls: type) -> bool:
     if cls is GeneratorType or cls is CoroutineType or cls is memoryview:
         return False
     for base in type.__dict__["__mro__"].__get__(cls):
@@ -142,7 +142,7 @@ class Readers:
     def of(self, cls: type) -> Reader | None:
         inherited = (reader for base, reader in self._bases if type.__subclasscheck__(base, cls))
         reader = self._exact.get(id(cls)) or next(inherited, None)
-        return reader or (_native if self._wants_native and _is_native(cls) else None)
+        return reader or (_native if self._wants_native and is_native(cls) else None)
 
 
 def objects_with(handle: Hashable) -> Iterator[Any]:

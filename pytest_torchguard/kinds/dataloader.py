@@ -7,20 +7,18 @@ import os
 import re
 import signal
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_torchguard.heap.handles import objects_that_store
-from pytest_torchguard.model import counted
 from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.unmocked import exists, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
 from pytest_torchguard.tracking.release import NotReleased, within_time_limit
-from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, Event, PartType, Tracked
+from pytest_torchguard.tracking.tracked import Composite, CompositeType, Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
 
@@ -69,8 +67,6 @@ LOADER = CompositeType(
 class _Worker:
     loader: Composite
     creation: Creation
-    #: Calls back when the iterator dies, but only while someone keeps it.
-    watch: weakref.ref[Any]
     stopped_by: Creation | None = None
 
 
@@ -125,34 +121,17 @@ class DataLoaders(Tracker):
         self._workers: dict[int, _Worker] = {}
         context.processes.process_starting.add("dataloader", self._starting)
         context.processes.signalling.add("dataloader", self._signalling)
+        context.imports.when_loaded("dataloader", "torch._utils", self._patch_reraise)
+
+    def _patch_reraise(self, utils: Any) -> None:
+        # It raises a worker's error from a local variable, which makes a cycle (pytorch torch/_utils.py).
+        self.context.patches.before("dataloader", utils.ExceptionWrapper, "reraise", self.context.note_error)
 
     def _starting(self, process: object) -> Callable[[int], None] | None:
-        creation, notify = self.context.creation(), self.context.patches.notify
+        creation = self.context.creation()
         if not (loader := creation.composite) or loader.type is not LOADER:
             return None
-
-        def started(pid: int) -> None:
-            watch = weakref.ref(loader.ref(), lambda ref: notify("dataloader", self._dying, loader))
-            self._workers[pid] = _Worker(loader, creation, watch)
-
-        return started
-
-    def _dying(self, loader: Composite) -> None:
-        """A dropped iterator has stopped its workers by now. One that the collector has found does that next."""
-        workers = {pid: worker for pid, worker in list(self._workers.items()) if worker.loader is loader}
-        running = [pid for pid, worker in workers.items() if not worker.stopped_by and self._running(pid)]
-        if running and not (self.context.checking or loader.reported):
-            loader.reported = True  # each of its workers has a callback
-            creation = workers[running[0]].creation
-            summary = f"{counted(len(running), 'DataLoader worker')} ran on until a garbage collection"
-            description = Description(
-                self.context.system.command(running[0]),
-                LOADER.subject,
-                summary=summary,
-                note_reason="the iterator was in a reference cycle, and a collection that was not ours stopped it",
-                fix=f"Break the cycle, or let go of it by hand. {LOADER.fix}",
-            )
-            self.context.add(Event("dataloader", Creation(creation.scope, creation.stack), description))
+        return lambda pid: self._workers.update({pid: _Worker(loader, creation)})
 
     def _signalling(self, pid: int, number: int) -> None:
         if number in _FATAL and (worker := self._workers.get(pid)):

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable
 
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import name_glob
@@ -56,6 +57,10 @@ class Threads(Tracker):
         # Timers and executors start their threads by this too (cpython Lib/threading.py, concurrent/futures/thread.py).
         # Not after the start, because the new thread may create something at once.
         context.patches.before("thread", threading.Thread, "start", self._starting)
+        # An executor starts its threads for its first tasks, and a queue its feeder for the first item.
+        context.ages.watch("thread", "concurrent.futures.thread", "ThreadPoolExecutor")
+        for package in MULTIPROCESSING:
+            context.ages.watch("thread", f"{package}.queues", "Queue")
 
     def _starting(self, thread: threading.Thread, *args: object, **kwargs: object) -> None:
         if thread not in self.context.thread_creations:

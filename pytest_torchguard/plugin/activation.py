@@ -106,8 +106,9 @@ class Activation:
             self._scopes.stop()  # it was started on a wrong guess
         elif self._scopes and self.guard is None:
             with self._faults.contained(_GUARD):
-                watch_states(self._scopes, states)
+                self._scopes.begin_tests()
                 self.guard = Guard(self._config, self._policy, self._scopes, self._marks)
+                watch_states(self._scopes, states)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
                 if any(marks.children for marks in self._marks.values()):

@@ -37,7 +37,8 @@ class Checks:
     def early(self, scope: OwnerScope, options: CheckOptions) -> None:
         """Before a wider fixture's teardown, which may end the scope's leak by chance."""
         if scope not in self._seen_early and self._context.alive(scope.tracked):
-            with self._context.check_under_way():  # already now, or the import would set off a collection
+            # Already now, or the import would set off a collection.
+            with self._context.clock.paused(), self._context.check_under_way():
                 if self._load("check"):
                     from pytest_torchguard.blame.check import check_early
 
@@ -48,8 +49,9 @@ class Checks:
     def final(self, scope: OwnerScope, options: CheckOptions, inside: Sequence[Reported] = ()) -> list[Finding]:
         """`inside` is what `leak_guard` has found while the test ran."""
         early, reported = self._seen_early.pop(scope, []), list(inside)
-        if early or self._context.alive(scope.tracked):
-            with self._context.check_under_way():
+        # A thread that has ended since the last poll may have started another.
+        if early or self._context.alive(scope.tracked) or self._context.added:
+            with self._context.clock.paused(), self._context.check_under_way():
                 if self._load("check"):
                     from pytest_torchguard.blame.check import check
 
@@ -59,7 +61,7 @@ class Checks:
         if reported and self._context.options.cleanup and self._load("cleanup"):
             from pytest_torchguard.blame.cleanup import clean_up
 
-            findings = clean_up(self._scopes, scope, reported, options)
+            findings = clean_up(self._scopes, scope, reported)
         # What a child has shown from inside, such as a crash at its exit, says more than its status seen from here.
         shown = {(finding.kind, process.pid) for finding in of_children for process in finding.processes}
         own = [each for each in findings if not any((each.kind, process.pid) in shown for process in each.processes)]
@@ -71,7 +73,8 @@ class Checks:
             return []
         from pytest_torchguard.blame.causes import causes_of
 
-        return self._context.faults.attempt("explanations", [], causes_of, error, stderr, self._scopes)
+        with self._context.clock.paused():
+            return self._context.faults.attempt("explanations", [], causes_of, error, stderr, self._scopes)
 
     def close(self, scope: OwnerScope) -> None:
         self._seen_early.pop(scope, None)

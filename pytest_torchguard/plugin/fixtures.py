@@ -35,14 +35,12 @@ def code_of(function: Any) -> CodeType | None:
 class WiderFixture:
     """One set-up of such a fixture, until it has been checked."""
 
-    name: str
+    definition: Any
     scope: OwnerScope
     #: What the marks of the guarded tests that used it say, taken together. None if no such test did.
     marks: MarkOptions | None = None
     #: Whether its own set-up or teardown raised.
     failed: bool = False
-    #: Whether a test that used it raised.
-    user_raised: bool = False
 
 
 class WiderFixtures:
@@ -57,8 +55,8 @@ class WiderFixtures:
         # This method does both, and nothing else does (pytest src/_pytest/fixtures.py).
         scopes.context.patches.wrap(internals.FixtureDef, "finish", self._wrap_finish)
 
-    def names(self) -> list[str]:
-        return [fixture.name for fixture in self._live.values()]
+    def definitions(self) -> list[object]:
+        return list(self._live)
 
     def _owner(self, definition: Any, node: Any) -> Owner:
         if xunit := _XUNIT.match(definition.argname):
@@ -78,7 +76,7 @@ class WiderFixtures:
             guarded=self._scopes.context.current.guarded,
             roots=lambda: [*internals.fixture_holdings(definition), *(vars(test_class).values() if test_class else ())],
         )
-        fixture = self._live[definition] = WiderFixture(definition.argname, scope)
+        fixture = self._live[definition] = WiderFixture(definition, scope)
         try:
             with self._running(fixture):
                 yield
@@ -92,16 +90,15 @@ class WiderFixtures:
                 yield
         except BaseException:
             fixture.failed = True
+            self._scopes.context.note_error()
             raise
 
-    def used_by(self, item: pytest.Item, marks: MarkOptions | None, *, raised: bool) -> None:
+    def used_by(self, item: pytest.Item, marks: MarkOptions) -> None:
         used = internals.fixtures_used(item) if self._live else ()
         for fixture in self._live.values():
-            if fixture.name in used:
-                fixture.user_raised |= raised
-                if marks:
-                    fixture.scope.guarded = True
-                    fixture.marks = _together(fixture.marks or marks, marks)
+            if fixture.definition.argname in used:
+                fixture.scope.guarded = True
+                fixture.marks = _together(fixture.marks or marks, marks)
 
     def _wrap_finish(self, finish: Call) -> Call:
         def wrapper(definition: Any, *args: Any, **kwargs: Any) -> None:

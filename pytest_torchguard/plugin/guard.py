@@ -20,11 +20,12 @@ from pytest_torchguard.model import Fault, Finding, Owner
 from pytest_torchguard.plugin.checks import Checks
 from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
-from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers
+from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers, watch_expected_errors
 from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
-from pytest_torchguard.plugin.references import PytestReferences, Tracebacks
+from pytest_torchguard.plugin.references import PytestReferences, SubtestParameters, Tracebacks
 from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
 from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
+from pytest_torchguard.plugin.stopping import stop_well_after
 from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
@@ -47,9 +48,9 @@ class RunningTest:
     marks: MarkOptions | None
     #: How many marks it had when they were last read. More means that `request.applymarker` was called.
     mark_count: int
-    #: A skip raises, but is no failure.
-    raised: bool = False
+    #: Each counts also if it was only a subtest.
     failed: bool = False
+    skipped: bool = False
     tearing_down: bool = False
     left_scope: bool = False
     #: The wider fixtures that were torn down after it, and wait for their check.
@@ -83,10 +84,15 @@ class Guard:
         self._tracebacks = Tracebacks()
         self._gate = ReportGate(config)
         self._reports = ReportWriter(policy, self._faults)
-        self._timeouts = Timeouts()
-        config.pluginmanager.register(self._timeouts)
+        self._subtests = SubtestParameters()
+        if hasattr(config.hook, "pytest_timeout_set_timer"):
+            scopes.context.clock = Timeouts()
+            config.pluginmanager.register(scopes.context.clock)
+        if self._subtests.are_kept():
+            config.pluginmanager.register(self._subtests)
         self._checks = Checks(scopes, start_children(scopes, policy.settings, marks, self._test_with_children))
         watch_error_catchers(self._patches, scopes.context.error_hooks.reinstall)
+        watch_expected_errors(self._patches, scopes.context.note_error)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -125,14 +131,17 @@ class Guard:
         if test is None or test.item is not item:
             return report
         if call.excinfo is not None:
-            test.raised = True
+            self.scopes.context.note_error()
             self._tracebacks.add(call.excinfo)
         if report.outcome == "failed":
             test.failed = True
             if call.excinfo is not None and self._marks:
                 add_explanation(report, self._checks.explain(call.excinfo.value, report.capstderr))
+        test.skipped |= report.outcome == "skipped"
         if call.when == "teardown":
             self._finish_test(test, report)
+        elif test.tearing_down:
+            pass  # a subtest in a fixture's teardown, which must not take the place of the test's own report
         elif report.outcome == "skipped" or (call.when == "call" and report.outcome == "passed"):
             self._reread_marks(test)
             if test.marks:
@@ -153,7 +162,7 @@ class Guard:
             self._check_fixture(test.finished_fixtures.pop(0), test)
         self.test, held = None, self._gate.held
         of_fixtures, self._fixture_findings = self._fixture_findings, []
-        passed = not test.failed and held is not None and held.outcome == "passed"
+        passed = not (test.failed or test.skipped) and held is not None and held.outcome == "passed"
         findings = self._reports.write(
             test.item, [each for each in own if not each.raised], of_fixtures, test.failed, held, teardown
         )
@@ -164,6 +173,8 @@ class Guard:
             )
             vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
+        if any(map(self.policy.fails, findings)):
+            stop_well_after(test.item)
 
     def _levels(self) -> dict[str, int]:
         """The live total of each kind that the timeline shows."""
@@ -175,7 +186,8 @@ class Guard:
             return
         test.left_scope = True
         self._reread_marks(test)
-        self._fixtures.used_by(test.item, test.marks, raised=test.raised)
+        if test.marks:
+            self._fixtures.used_by(test.item, test.marks)
         self.scopes.leave(test.scope)
 
     def _test_with_children(self) -> Owner | None:
@@ -183,20 +195,19 @@ class Guard:
 
     def options_inside_test(self, marks: MarkOptions) -> CheckOptions:
         grace = self.policy.settings.grace if marks.grace is None else marks.grace
-        return CheckOptions(self.policy.settings.rules(marks.allow), grace, pause_timeout=self._timeouts.paused)
+        return CheckOptions(self.policy.settings.rules(marks.allow), grace)
 
     def _options_at_end(self, marks: MarkOptions, runner: RunnerReferences) -> CheckOptions:
         return self.options_inside_test(marks)._replace(runner=runner)
 
     def _options_for_test(self, test: RunningTest, marks: MarkOptions) -> CheckOptions:
-        wider = [*self._fixtures.names(), *(fixture.name for fixture in test.finished_fixtures)]
-        return self._options_at_end(marks, PytestReferences(self._tracebacks, test.item, wider, raised=test.raised))
+        wider = [*self._fixtures.definitions(), *(fixture.definition for fixture in test.finished_fixtures)]
+        return self._options_at_end(marks, PytestReferences(self._tracebacks, test.item, wider, self._subtests.values))
 
     def _options_for_fixture(self, fixture: WiderFixture, marks: MarkOptions, test: RunningTest | None) -> CheckOptions:
         item, waiting = (test.item, test.finished_fixtures) if test else (None, [])
-        others = [*self._fixtures.names(), *(other.name for other in waiting if other is not fixture)]
-        raised = fixture.failed or fixture.user_raised
-        return self._options_at_end(marks, PytestReferences(self._tracebacks, item, others, raised=raised))
+        others = [*self._fixtures.definitions(), *(other.definition for other in waiting if other is not fixture)]
+        return self._options_at_end(marks, PytestReferences(self._tracebacks, item, others, self._subtests.values))
 
     def _before_wider_teardown(self) -> None:
         """Check now, because a wider fixture's teardown may end the last test's leak by chance."""
@@ -242,6 +253,11 @@ class Guard:
     def pytest_keyboard_interrupt(self) -> None:
         self._interrupted = True
         self._abandon_test()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
+        self.scopes.context.system.close()  # if a test has used up all descriptors, pytest needs ours for its reports
+        return (yield)
 
     def _abandon_test(self) -> None:
         test, self.test = self.test, None

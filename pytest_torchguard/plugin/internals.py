@@ -33,6 +33,15 @@ def fixtures_used(item: pytest.Item) -> list[str]:
     return getattr(getattr(item, "_request", None), "fixturenames", None) or getattr(item, "fixturenames", [])
 
 
+def fixture_behind(item: pytest.Item | None, name: str) -> object:
+    """The definition that gave the test this argument. Several fixtures can have one name."""
+    return getattr(getattr(item, "_request", None), "_fixture_defs", {}).get(name)
+
+
+def tear_down_everything(session: pytest.Session) -> None:
+    session._setupstate.teardown_exact(None)
+
+
 def instance_of(item: pytest.Item) -> object:
     """`item.instance`, without making a new one."""
     return vars(item).get("_instance", getattr(vars(item).get("_obj"), "__self__", None))
@@ -78,6 +87,11 @@ def watch_error_catchers(patches: Patches, replaced: Callable[[str], None]) -> N
     ):
         catcher = getattr(sys.modules.get(module), name, None)
         patches.after("teardown", catcher, "__enter__", lambda *args, hook=hook: replaced(hook))
+
+
+def watch_expected_errors(patches: Patches, caught: Callable[..., None]) -> None:
+    # `pytest.raises` calls this as it catches its error (pytest src/_pytest/raises.py).
+    patches.before("process", pytest.ExceptionInfo, "fill_unfilled", caught)
 
 
 def last_failed_file(config: pytest.Config) -> Path | None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from pytest_torchguard.model import JUnitFile
 from pytest_torchguard.plugin.internals import last_failed_file, positional_arguments
 from pytest_torchguard.policy.settings import RunInfo, Settings
 
+_BEGAN = time.time()
 #: Options that select tests, spread them or write reports, which a command to reproduce leaves out.
 _LEFT_OUT = (
     *("-k", "-m", "-n", "--deselect", "--numprocesses", "--maxprocesses", "--dist", "--tx", "--maxfail"),
@@ -33,6 +35,7 @@ def run_info(config: pytest.Config, settings: Settings) -> RunInfo:
         ini_file=config.inipath,
         junit=_junit_file(config),
         last_failed=last_failed_file(config),
+        began=_BEGAN,
     )
 
 

@@ -55,15 +55,26 @@ class _Checks:
         self._policy = guard.policy
         self._test = test
         self._options = guard.options_inside_test(marks)
+        self._callers: set[object] = set()
+
+    def _on_the_clock_if_repeated(self) -> contextlib.AbstractContextManager[None]:
+        """Only a line's first check is off the test's clock. Otherwise a loop that polls would never time out."""
+        context = self._scopes.context
+        caller = context.creation().stack
+        is_repeated = caller in self._callers
+        self._callers.add(caller)
+        return context.clock.unpausable() if is_repeated else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         with self._scopes.inner() as scope:
             yield
-            self._report(check(self._scopes, scope, self._options))
+            with self._on_the_clock_if_repeated():
+                self._report(check(self._scopes, scope, self._options))
 
     def assert_steady(self, function: Callable[[], object], warmup: int, repeats: int) -> None:
-        self._report(check_growth(self._scopes, function, warmup, repeats, self._options))
+        with self._on_the_clock_if_repeated():
+            self._report(check_growth(self._scopes, function, warmup, repeats, self._options))
 
     def findings(self) -> list[Finding]:
         self._scopes.poll()
@@ -71,7 +82,8 @@ class _Checks:
         # Leave out what function fixtures created: at the real end of the test they are torn down first.
         own = [scope for scope in dict.fromkeys(self._scopes.entered) if scope.owner == test.scope.owner]
         tracked = [item for scope in own for item in scope.tracked if item not in test.from_setup]
-        findings = [each.finding for each in preview(self._scopes, tracked, self._options)]
+        with self._on_the_clock_if_repeated():
+            findings = [each.finding for each in preview(self._scopes, tracked, self._options)]
         return [finding for finding in findings if finding.severity != "note" and not self._policy.accepts(finding)]
 
     def _report(self, reported: list[Reported]) -> None:

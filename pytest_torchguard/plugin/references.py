@@ -37,22 +37,42 @@ class Tracebacks:
             clear_locals(error)
 
 
+class SubtestParameters:
+    """The values in `subTest(file=file)`. Their reports keep them to the end of the run."""
+
+    def __init__(self) -> None:
+        #: Those of the running test.
+        self.values: list[object] = []
+
+    @staticmethod
+    def are_kept() -> bool:
+        """Later versions of pytest keep only their `repr`."""
+        return "pytest_subtests" in sys.modules or pytest.version_tuple[:2] == (9, 0)
+
+    def pytest_runtest_logstart(self) -> None:
+        self.values = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.values += getattr(getattr(report, "context", None), "kwargs", {}).values()
+
+
 class PytestReferences(RunnerReferences):
     def __init__(
-        self, tracebacks: Tracebacks, item: pytest.Item | None, keep: Collection[str], *, raised: bool
+        self, tracebacks: Tracebacks, item: pytest.Item | None, keep: Collection[object], of_subtests: list[object]
     ) -> None:
-        """`item` is the test that is being torn down, if there is one. Its arguments named in `keep` stay."""
+        """`item` is the test that is being torn down, if any. Its arguments from the fixtures in `keep` stay."""
         self._tracebacks = tracebacks
         self._item = item
         self._keep = keep
-        self.raised = raised
+        self._of_subtests = of_subtests
 
     def _arguments(self) -> dict[str, object]:
         """Those that could keep a leak alive. The others stay, in case another plugin still reads them."""
         return {
             name: value
             for name, value in (getattr(self._item, "funcargs", None) or {}).items()
-            if name not in self._keep and not any(is_a(value, cls) for cls in _HOLD_NOTHING)
+            if internals.fixture_behind(self._item, name) not in self._keep
+            and not any(is_a(value, cls) for cls in _HOLD_NOTHING)
         }
 
     def _log_records(self) -> list[list[object]]:
@@ -78,7 +98,8 @@ class PytestReferences(RunnerReferences):
     def permanent(self) -> list[object]:
         callspec = getattr(self._item, "callspec", None)
         messages = [warning.message for warning in internals.recorded_warnings()]
-        return [*(callspec.params.values() if callspec else ()), *(getattr(each, "args", ()) for each in messages)]
+        parameters = [*(callspec.params.values() if callspec else ()), *self._of_subtests]
+        return [*parameters, *(getattr(each, "args", ()) for each in messages)]
 
     def instance(self) -> object:
         return self._item and internals.instance_of(self._item)

@@ -11,7 +11,7 @@ from pytest_torchguard.plugin.progress import reason_and_text
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.replay.requests import Collected, ReplayRequest, without_group
 
-#: The values that options have inside a replay, so that it writes nothing of the user's.
+#: The values that options have inside a replay, so that it runs plainly and has little to put back.
 _NEUTRAL: dict[str, object] = {
     # pytest
     **dict.fromkeys(("xmlpath", "basetemp", "pastebin", "debug")),

@@ -15,6 +15,7 @@ from pytest_torchguard.model import Fault, Finding, Run, Sample
 from pytest_torchguard.plugin.options import flags_given
 from pytest_torchguard.plugin.watching import WatcherLink
 from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.policy.settings import BASELINE
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.message import titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
@@ -81,7 +82,8 @@ class Results:
         self._identities: set[tuple[object, ...]] = set()
         #: The failures that came too late for any test's report, as when -x ends the run inside a module.
         self._unshown: list[Finding] = []
-        self._interrupted = False
+        self._interrupted = self._loop_ended = False
+        self._last_finished = ""
         self._run = Run(faults=self._faults)
         write_reports(self._run, self._settings, final=False)  # not even a crash may leave the previous run's reports
 
@@ -102,8 +104,17 @@ class Results:
             self._coverage.fixtures_checked |= payload.fixtures_checked
             self._coverage.suite = payload.suite or self._coverage.suite
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        result = yield
+        self._loop_ended = True
+        return result
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when != "teardown" or not (encoded := vars(report).pop("torchguard", None)):
+        if report.when != "teardown":
+            return
+        self._last_finished = report.nodeid
+        if not (encoded := vars(report).pop("torchguard", None)):
             return
         payload: Payload = decode(encoded)
         if payload.guarded:
@@ -146,17 +157,27 @@ class Results:
         run, settings = self._run, self._settings
         self._add_session(self._own_payload())
         run.guarded = len(self._guarded_tests)
-        run.complete = session.exitstatus in _RAN_TO_ITS_END and not (self._interrupted or run.crashed_workers)
+        ended_well = session.exitstatus in _RAN_TO_ITS_END and not (self._interrupted or run.crashed_workers)
+        run.complete = ended_well and self._ran_every_test(session)
         if run.guarded and self._coverage:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
-            with self._faults.contained("the baseline"):
+            with self._faults.contained(BASELINE):
                 run.stale = self._coverage.reconcile(self._policy, run.findings, kinds)
         write_reports(run, settings, final=not self._watcher.will_judge_exit)
-        strict = settings.strict and bool(run.stale or run.faults)
-        if session.exitstatus == pytest.ExitCode.OK and (strict or any(map(self._policy.fails, run.findings))):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        with self._faults.contained("exit"):
+        try:
             self._watcher.send_run(run, self._coverage)
+        except Exception as error:
+            self._faults.record("exit", error)
+            write_reports(run, settings, final=self._watcher.will_judge_exit)  # the watcher can't finish them now
+        fails = (settings.strict and bool(run.stale or run.faults)) or settings.update_failed(run.faults)
+        if session.exitstatus == pytest.ExitCode.OK and (fails or any(map(self._policy.fails, run.findings))):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _ran_every_test(self, session: pytest.Session) -> bool:
+        if self._config.getoption("setuponly", False):
+            return False
+        # Under `-x` a failure breaks the loop off, also if it is the last test's.
+        return self._loop_ended or any(item.nodeid == self._last_finished for item in session.items[-1:])
 
     def _annotations(self) -> list[str]:
         from pytest_torchguard.report.github import annotation_lines

@@ -32,8 +32,11 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         mailbox = Mailbox(path)
         if replaying := mailbox.has("request"):
             from pytest_torchguard.plugin.replaying import neutralise
+            from pytest_torchguard.replay.saving import save_originals
 
             neutralise(options)
+            if sys.flags.ignore_environment:  # then PYTHONPATH has not led to it
+                save_originals()
         return Start(mailbox, replaying=replaying)
     try:
         settings = read_settings(config, options)

@@ -20,8 +20,8 @@ from pytest_torchguard.plugin.invocation import files_of, run_info
 from pytest_torchguard.plugin.own_stacks import OwnStacks
 from pytest_torchguard.plugin.progress import ProgressLog
 from pytest_torchguard.policy.settings import MarkOptions, Settings
-from pytest_torchguard.system.faults import Faults
-from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.system.faults import ExplainedFault, Faults
+from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.watcher.launch import worker_command
 
 if TYPE_CHECKING:
@@ -117,8 +117,13 @@ class WatcherLink:
         self._post("faults", dict(faults))
 
     def send_run(self, run: Run, coverage: RunCoverage | None) -> None:
-        if self._mailbox:
-            self._mailbox.post("run", FinishedRun(run, coverage, self.unwatched))
+        try:
+            if self._mailbox:
+                self._mailbox.post("run", FinishedRun(run, coverage, self.unwatched))
+        except OSError:
+            if self._mailbox and not self._mailbox.is_whole():
+                raise ExplainedFault(RECORDS_LOST) from None
+            raise
 
     def pytest_report_header(self) -> list[str]:
         unseen = self._settings.stall and self.unwatched

@@ -1,6 +1,7 @@
 """What the user has asked for, for the run and for one test."""
 
 import contextlib
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from pytest_torchguard.system.ranks import WorldRank
 
 #: For any number. It is over thirty years in seconds, and the system's timers still take it.
 LARGEST_NUMBER = 10**9
+#: The name of a fault in bringing it up to date.
+BASELINE = "the baseline"
 
 
 class Settings(NamedTuple):
@@ -44,6 +47,10 @@ class Settings(NamedTuple):
         bare = {rule.kind for rule in self.allow if rule.name is None and rule.file is None}
         return frozenset(KINDS if "*" in bare else bare)
 
+    def update_failed(self, faults: Container[str]) -> bool:
+        """Such a run fails, or a script would take the old baseline for the new."""
+        return self.update_baseline and BASELINE in faults
+
     def rules(self, of_marks: tuple[Rule, ...] = ()) -> RuleSet:
         return RuleSet(self.root.as_posix(), of_marks + self.allow, self.fail, self.warn)
 
@@ -61,6 +68,8 @@ class RunInfo(NamedTuple):
     ini_file: Path | None
     junit: JUnitFile | None
     last_failed: Path | None
+    #: As `time.time()` gives it.
+    began: float
 
 
 class MarkOptions(NamedTuple):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from pytest_torchguard.model import ProcessEnd, TestRecord, ending, error_line
+from pytest_torchguard.model import ProcessEnd, TestRecord, counted, ending, error_line
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.replay.requests import Collected, ReplayRequest, without_group
-from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.replay.restoring import Originals
+from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 
 T = TypeVar("T")
 _OVER_BUDGET = "the search needs more than torchguard_bisect_budget"
@@ -112,17 +114,17 @@ class Replayer(Generic[T]):
         """With a `limit` of its own, a replay does not count against the budget."""
         if limit is None and self._seconds_left <= 0:
             raise CannotReplay(_OVER_BUDGET)
-        mailbox, start = Mailbox.create(), time.monotonic()
+        start = time.monotonic()
         try:
-            mailbox.post("request", request)
-            env = {"TMPDIR": mailbox.path, "COVERAGE_FILE": mailbox.file("coverage"), "GITHUB_ACTIONS": ""}
-            cache = [f"-ocache_dir={mailbox.file('cache')}"] if self._info.last_failed else []
-            end = args.index("--") if "--" in args else len(args)
-            command = [sys.executable, *self._info.launcher, *args[:end], *cache, *args[end:]]
-            ended = self._runner(command, mailbox, env, limit or self._seconds_left)
-            replay = self._read(ended, mailbox, request.tests, files)
-        finally:
-            shutil.rmtree(mailbox.path, ignore_errors=True)
+            with self._leaving_no_trace() as (mailbox, env):
+                mailbox.post("request", request)
+                cache = [f"-ocache_dir={mailbox.file('cache')}"] if self._info.last_failed else []
+                end = args.index("--") if "--" in args else len(args)
+                command = [sys.executable, *self._info.launcher, *args[:end], *cache, *args[end:]]
+                ended = self._runner(command, mailbox, env, limit or self._seconds_left)
+                replay = self._read(ended, mailbox, request.tests, files)
+        except OSError as error:
+            raise CannotReplay(f"a replay could not be set up: {error}") from None
         seconds = time.monotonic() - start
         self._seconds_left -= seconds if limit is None else 0
         self._count += 1
@@ -135,9 +137,25 @@ class Replayer(Generic[T]):
             raise CannotReplay(_OVER_BUDGET)
         return replay
 
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[tuple[Mailbox, dict[str, str]]]:
+        """Gives a replay's mailbox, which is also its temporary folder, and its variables."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, (mailbox := Mailbox.create()).path, ignore_errors=True)
+            stack.callback(self._restore, originals := Originals())
+            env = {"TMPDIR": mailbox.path, "COVERAGE_FILE": mailbox.file("coverage"), "GITHUB_ACTIONS": ""}
+            yield mailbox, env | originals.variables(self._info.began)
+
+    def _restore(self, originals: Originals) -> None:
+        if errors := originals.restore():
+            self._say(f"torchguard: could not put back {errors[0]}. The files' copies are in {originals.folder}")
+            raise CannotReplay(f"{counted(len(errors), 'file')} could not be put back after a replay")
+
     def _read(self, end: ProcessEnd, mailbox: Mailbox, tests: list[str], files: list[str]) -> Replay[T]:
         if end.interrupted or end.out_of_time:
             return Replay(failure="it was interrupted" if end.interrupted else "it ran out of time")
+        if not mailbox.is_whole():
+            return Replay(failure=RECORDS_LOST)
         collected: Collected | None = mailbox.last("collected")
         if collected is None:
             running = mailbox.running_tests()

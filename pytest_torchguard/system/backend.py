@@ -19,6 +19,8 @@ class ProcessInfo(NamedTuple):
     started: float
     zombie: bool
     parent: int
+    #: The pid of the process that began its session, if the system tells.
+    session: int = 0
 
 
 class SpareDescriptor:
@@ -68,6 +70,9 @@ class Backend(Protocol):
 
     def command(self, pid: int) -> str: ...
 
+    def variable(self, pid: int, name: str) -> str | None:
+        """From the environment that its program was started with. None if that can't be read."""
+
     def is_on_a_core(self, native_id: int | None) -> bool:
         """Whether this thread of ours runs right now, or would if a core were free. False if the system can't tell."""
 
@@ -86,7 +91,8 @@ class Backend(Protocol):
     def mappings(self) -> set[bytes]:
         """This process's address ranges, as lines of /proc/self/maps. Empty if the system does not tell."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give its descriptors back. It still works then, but more slowly."""
 
 
 def open_backend() -> Backend:

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from pytest_torchguard.system.patching import Call, Patches
@@ -29,10 +30,17 @@ def clear_locals(error: BaseException) -> None:
     """Let go of the local variables that an error's traceback keeps. Its text stays whole."""
     for link in chain_of(error):
         for frame, _ in traceback.walk_tb(link.__traceback__):
-            if not frame.f_code.co_flags & _MAY_BE_SUSPENDED:  # clearing a generator's frame would close it
-                with contextlib.suppress(RuntimeError):  # the frame is still running
-                    frame.clear()
-                    frame.f_locals  # noqa: B018  (before Python 3.13, this empties a cached copy)
+            clear_frame(frame)
+
+
+def clear_frame(frame: FrameType) -> bool:
+    """Returns whether it could be cleared."""
+    if not frame.f_code.co_flags & _MAY_BE_SUSPENDED:  # clearing a generator's frame would close it
+        with contextlib.suppress(RuntimeError):  # the frame is still running
+            frame.clear()
+            frame.f_locals  # noqa: B018  (before Python 3.13, this empties a cached copy)
+            return True
+    return False
 
 
 class ErrorHooks:

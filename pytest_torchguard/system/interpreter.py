@@ -27,7 +27,7 @@ RELIED_ON = {
     "multiprocessing.resource_tracker": ("ResourceTracker.ensure_running",),
     "multiprocessing.shared_memory": ("_winapi" if _WINDOWS else "_posixshmem.shm_open",),
     "multiprocessing.util": ("_exit_function",),
-    "subprocess": ("Popen._execute_child",),
+    "subprocess": ("Popen._execute_child", "_active"),
     "threading": ("_active", "_register_atexit", "_shutdown", "Condition._waiters"),
     "weakref": ("finalize._exitfunc",),
 }

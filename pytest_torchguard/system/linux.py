@@ -34,6 +34,7 @@ class Linux:
         self._intact = True
 
     def close(self) -> None:
+        self._intact = False
         self._children.close()
         self.spare.kept.close()
         self._sizes.close()
@@ -81,11 +82,15 @@ class Linux:
         fields = self._process_file(pid, "stat").rpartition(b")")[2].split()
         if not fields:
             return None
-        return ProcessInfo(int(fields[19]), fields[0] == b"Z", int(fields[1]))
+        return ProcessInfo(int(fields[19]), fields[0] == b"Z", int(fields[1]), int(fields[3]))
 
     def command(self, pid: int) -> str:
         line = self._process_file(pid, "cmdline") or self._process_file(pid, "comm")
         return line.replace(b"\0", b" ").decode(errors="replace").strip()
+
+    def variable(self, pid: int, name: str) -> str | None:
+        pairs = (os.fsdecode(entry).partition("=") for entry in self._process_file(pid, "environ").split(b"\0"))
+        return next((value for key, _, value in pairs if key == name), None)
 
     def is_on_a_core(self, native_id: int | None) -> bool:
         state = self._process_file(unmocked.getpid(), f"task/{native_id}/stat").rpartition(b")")[2]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import sys
@@ -17,6 +18,10 @@ from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, 
 #: Tells a new pytest where its mailbox is. The plugin unsets it, so that a nested pytest run does not use it.
 MAILBOX_VARIABLE = "_PYTEST_TORCHGUARD_FOLDER"
 _APPENDING = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_NO_ROOM = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None)
+#: A mailbox has a file by this name until a record is lost. Removing it works when no writing does.
+_WHOLE = "whole"
+RECORDS_LOST = "the temporary folder is full, or `ulimit -f` is too low, so some of the plugin's records are lost"
 
 
 class Log:
@@ -62,11 +67,23 @@ class Log:
         return self.open(), True
 
     def append(self, record: object) -> None:
-        data = dumps(record)
-        fd, is_new = self._descriptor()
         try:
-            while data := data[unmocked.write(fd, data) :]:
-                pass
+            self._append(dumps(record))
+        except OSError as error:
+            if error.errno in _NO_ROOM and self.path:
+                with contextlib.suppress(OSError):
+                    unmocked.unlink(f"{os.path.dirname(self.path)}/{_WHOLE}")
+            raise
+
+    def _append(self, data: bytes) -> None:
+        (fd, is_new), written = self._descriptor(), 0
+        try:
+            while written < len(data):
+                written += unmocked.write(fd, data[written:])
+        except OSError:
+            if written:  # half a record would make those after it unreadable
+                os.ftruncate(fd, unmocked.fstat(fd).st_size - written)
+            raise
         finally:
             if is_new:
                 unmocked.close(fd)
@@ -105,7 +122,26 @@ class Mailbox:
 
     @classmethod
     def create(cls, parent: Mailbox | None = None) -> Mailbox:
-        return cls(tempfile.mkdtemp(prefix="" if parent else "torchguard-", dir=parent.path if parent else None))
+        mailbox = cls(tempfile.mkdtemp(prefix="" if parent else "torchguard-", dir=parent.path if parent else None))
+        mailbox.mark(_WHOLE)
+        return mailbox
+
+    def mark(self, name: str) -> None:
+        """Make an empty file. Unlike a record, that takes no room."""
+        unmocked.close(self.log(name).open())
+
+    def is_whole(self) -> bool:
+        """False once a record has found no room."""
+        return self.has(_WHOLE)
+
+    def has_room_in(self, name: str) -> bool:
+        """If not, the end of this text may be missing."""
+        with contextlib.suppress(OSError), open(self.file(name), "ab", buffering=0) as file:
+            size = file.tell()
+            has_room = file.write(b"\n") == 1
+            file.truncate(size)
+            return has_room
+        return False
 
     def file(self, name: str) -> str:
         return f"{self.path}/{name}"

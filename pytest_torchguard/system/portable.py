@@ -102,6 +102,9 @@ class Portable:
             return process.name()
         return ""
 
+    def variable(self, pid: int, name: str) -> str | None:
+        return None  # only an orphan is asked, and those that this back end sees name their parent
+
     def is_on_a_core(self, native_id: int | None) -> bool:
         return False
 

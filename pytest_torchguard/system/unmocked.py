@@ -29,6 +29,7 @@ class _Calls:
         self.read = os.read
         self.readlink = os.readlink
         self.stat = os.stat
+        self.unlink = os.unlink
         self.write = os.write
         self.monotonic = time.monotonic
         self.sleep = time.sleep

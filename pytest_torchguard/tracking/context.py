@@ -19,6 +19,8 @@ from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.processes import ProcessEvents
 from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.tracking.ages import Ages
+from pytest_torchguard.tracking.clock import Clock
 from pytest_torchguard.tracking.stacks import Stacks
 from pytest_torchguard.tracking.tracked import (
     UNOWNED,
@@ -27,6 +29,7 @@ from pytest_torchguard.tracking.tracked import (
     Creation,
     OwnerScope,
     Tracked,
+    next_moment,
 )
 
 T = TypeVar("T")
@@ -72,6 +75,10 @@ class TrackerContext:
         self.error_hooks = ErrorHooks(self.patches, lambda: self.checking)
         self.processes = ProcessEvents(self.patches, self.imports)
         self.stacks = Stacks(self.sources)
+        self.ages = Ages(self.patches, self.imports, self.sources, lambda: self.current)
+        self.clock = Clock()
+        #: The moment of the latest error whose traceback is known to keep the test's locals in a reference cycle.
+        self.last_error = -1
         #: What a tracker can't check in this process, through no fault. Each is a clause for the summary.
         self.unchecked: set[str] = set()
         #: The new resources that are not in their scopes yet. Any thread may call `add`.
@@ -106,6 +113,9 @@ class TrackerContext:
         for listener in self.on_switch:
             listener(scope)
 
+    def note_error(self, *args: object, **kwargs: object) -> None:
+        self.last_error = next_moment()
+
     @contextlib.contextmanager
     def check_under_way(self) -> Iterator[None]:
         was_checking = self.checking
@@ -131,7 +141,9 @@ class TrackerContext:
             thread = creation.thread = self.creation_of_this_thread()
             creation.scope = thread.scope
             if not reading.reaches_user:
-                creation.stack += thread.stack
+                # A timer that starts its successor must not make each stack longer than the last.
+                repeats = thread.stack[: len(creation.stack)] == creation.stack
+                creation.stack = thread.stack if repeats else creation.stack + thread.stack
                 creation.composite = thread.composite or creation.composite
         if reading.exempt and creation.scope.owner.type != "collection":
             creation.scope = UNOWNED
@@ -153,8 +165,6 @@ class TrackerContext:
             except TypeError:
                 return None
             composites[key] = Composite(composite_type, frame.f_code.co_filename, ref)
-            if frame.f_code.co_name == "__init__":
-                composites[key].made_by = self.current.owner
         return composites[key]
 
     def live_composites(self) -> list[Composite]:

@@ -59,6 +59,8 @@ class Kind(NamedTuple):
     timeline_title: str = ""
     #: The verdict when only the `self` of a plain test class keeps it. None is no finding.
     kept_on_self: Severity | None = None
+    #: Whether clean-up undoes its notes too. Those of other kinds are unproven, so it leaves them alone.
+    undoes_notes: bool = False
     #: When a guarded child checks it: also at its exit, only for the tasks of a long-lived one, or never.
     in_children: Literal["tasks and exit", "tasks", "never"] = "tasks and exit"
     #: Whether its tracker also sees what forks of its process do, so that they need none of their own.

@@ -70,8 +70,6 @@ class Composite:
         self.ref = ref
         #: Whether it has had its finding. Parts that it creates later add no second one.
         self.reported = False
-        #: The owner that ran its `__init__`, if that created any of its parts.
-        self.made_by: Owner | None = None
 
     def attributes(self) -> dict[str, Any]:
         return getattr(self.ref(), "__dict__", {})
@@ -103,6 +101,10 @@ class OwnerScope:
     began: int = field(default_factory=next_moment)
     #: The collector's statistics when it began.
     gc_stats: list[dict[str, Any]] = field(default_factory=gc.get_stats)
+
+    def comes_before(self, other: OwnerScope) -> bool:
+        """Whether what it has made counts as older. A wider fixture or an import may begin inside the other."""
+        return self is not other and (self.began < other.began or self.open or self.is_import)
 
 
 #: For what nobody is to blame for, such as a singleton. It is closed, so it keeps nothing.
@@ -198,6 +200,10 @@ class Tracked:
     def may_end(self, threads_at_work: bool) -> bool:
         """Whether it may still go away by itself, so that waiting is of use."""
         return threads_at_work and self.part_type is not PartType.OBJECT
+
+    def goes_by_itself(self) -> bool:
+        """Whether Python is sure to release it later, with the other parts of its object. It is then no leak."""
+        return False
 
     def handles(self) -> Iterable[Hashable]:
         """How to recognise the Python objects that keep it alive. See `heap/handles.py`."""

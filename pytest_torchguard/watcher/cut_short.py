@@ -17,7 +17,7 @@ from pytest_torchguard.report.junit import has_been_written, write_junit
 from pytest_torchguard.report.message import titled_messages
 from pytest_torchguard.report.summary import fault_lines, most_memory, summary
 from pytest_torchguard.system.faults import Faults
-from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.watcher.stacks import ProcessStacks, read_processes, stack_lines
 from pytest_torchguard.watcher.tracing import Stack
@@ -96,7 +96,7 @@ class CutShortReport:
         if not self._processes:
             dumps = map(_dumped, self._mailbox.inner())
             others = [ProcessStacks("an xdist worker", stacks) for stacks in dumps if stacks]
-        processes = [first._replace(stacks=first.stacks or _dumped(self._mailbox)), *others]
+        processes = [first.or_else(_dumped(self._mailbox)), *others]
         yield "torchguard: the stacks at SIGTERM, innermost frame first:"
         yield from stack_lines(processes, SourceFiles(str(settings.root)))
         if not self._processes:
@@ -110,6 +110,8 @@ def _run_so_far(mailbox: Mailbox) -> Run:
     run = Run(guarded=sum(test.guarded for test in mailbox.tests().values()), faults=mailbox.last("faults") or {})
     for finding in mailbox.read("findings"):
         run.add(finding)
+    if not mailbox.is_whole():
+        run.faults["a part of this report"] = Fault(RECORDS_LOST)
     return run
 
 

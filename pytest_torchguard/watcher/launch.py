@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 from typing import NoReturn
 
@@ -48,7 +49,7 @@ def watch_this_run() -> Mailbox:
         pid = fork(inherited)
     except OSError:
         stop_being_parent(inherited)
-        os.rmdir(mailbox.path)
+        shutil.rmtree(mailbox.path)
         raise
     if pid:
         _become_watcher(pid, mailbox, inherited)

@@ -12,6 +12,7 @@ These are the names that pytest posts under in its mailbox, in the order of a ru
     unconfigured         that pytest has run its last hook
 
 `exit/records.py` has those that follow. Each xdist worker has a mailbox inside pytest's, whose watcher posts `end`.
+It also marks `crashed at exit`, in case there is no room for that record.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pytest_torchguard.exit.records import FinishedRun, Outcome
 from pytest_torchguard.exit.verdict import ExitVerdict
+from pytest_torchguard.model import Fault, ending
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.report.files import write_reports
-from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.watcher.linux import GroupSignalDetector, InheritedSignals, become_parent
 from pytest_torchguard.watcher.supervisor import Supervisor, end_as
 
@@ -70,6 +72,12 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
     mailbox = outcome.mailbox
     info: RunInfo | None = mailbox.last("info")
     finished: FinishedRun | None = mailbox.last("run")
+    workers = mailbox.inner()
+    lacks_records = not (
+        finished and outcome.manifest and all(each.last("manifest") and each.last("end") for each in workers)
+    )
+    if lacks_records and mailbox.has("unconfigured") and not all(each.is_whole() for each in (mailbox, *workers)):
+        return _report_without_records(outcome.end.status, info, finished, workers)
     if info is None:
         return outcome.end.status
     os.chdir(info.cwd)
@@ -81,6 +89,21 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
     elif outcome.manifest:
         return ExitVerdict(info, finished, supervisor.replay, say).give(outcome, outcome.manifest.status)
     return outcome.end.status
+
+
+def _report_without_records(
+    status: int, info: RunInfo | None, finished: FinishedRun | None, workers: list[Mailbox]
+) -> int:
+    """pytest has written its own reports. Of the exits, only a crash is still known."""
+    say(f"torchguard: interpreter exit was not judged in full: {RECORDS_LOST}")
+    crashed = status < 0 or any(each.has("crashed at exit") for each in workers)
+    if crashed:
+        say(f"torchguard: interpreter exit was bad: {f'pytest {ending(status)}' if status < 0 else 'a worker crashed'}")
+    if info and finished:
+        finished.run.faults["exit"], finished.run.exit = Fault(RECORDS_LOST), "bad" if crashed else "unwatched"
+        write_reports(finished.run, info.settings)
+    fails = (info.settings.strict or (crashed and not info.settings.report_only)) if info else crashed
+    return status or int(fails)
 
 
 def say(text: str) -> None:

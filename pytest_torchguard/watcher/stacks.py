@@ -1,5 +1,7 @@
 """Reading the Python stacks of every process below the watcher, and showing equal stacks once."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import re
@@ -33,6 +35,15 @@ class ProcessStacks(NamedTuple):
     #: The main thread's is first. There are none if they could not be read, and `problem` then says why.
     stacks: list[Stack]
     problem: str = ""
+
+    def or_else(self, own: list[Stack]) -> ProcessStacks:
+        """Take the stacks that the process has given itself, if pystack has read none or has left frames out."""
+        return self._replace(stacks=own) if not self.stacks or not is_ascii(own) else self
+
+
+def is_ascii(stacks: list[Stack]) -> bool:
+    """pystack leaves out, in silence, each frame whose file or function has another character."""
+    return all(f"{file}{function}".isascii() for stack in stacks for file, _, function in stack)
 
 
 def read_processes(pytest_pid: int, seconds: float) -> list[ProcessStacks]:

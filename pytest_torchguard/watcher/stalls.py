@@ -53,10 +53,17 @@ class StallWatch:
                 os.write(2, "\n".join(["", heading, *lines, ""]).encode())
 
     def _stacks(self, test: str) -> list[str]:
-        from pytest_torchguard.watcher.stacks import read_processes, stack_lines  # a clean run never needs them
+        # A clean run never needs them.
+        from pytest_torchguard.watcher.stacks import is_ascii, read_processes, stack_lines
 
         processes = read_processes(self._pid, _SECONDS_TO_READ)
         posted_in, own_stacks = self._mailbox.last("own stacks") or (None, [])
         if processes and posted_in == test:
-            processes[0] = processes[0]._replace(stacks=processes[0].stacks or own_stacks)
-        return list(stack_lines(processes, SourceFiles(self._mailbox.last("root"))))
+            processes[0] = processes[0].or_else(own_stacks)
+        root: str = self._mailbox.last("root")
+        lines = list(stack_lines(processes, SourceFiles(root)))
+        read_by_pystack = [each for each in processes if each.stacks and each.stacks is not own_stacks]
+        if read_by_pystack and not (f"{root}{test.partition('[')[0]}".isascii() and is_ascii(own_stacks)):
+            names = ", ".join(each.name for each in read_by_pystack)
+            lines.append(printable(f"  pystack can't read frames whose path is not ASCII, so {names} may lack some."))
+        return lines

@@ -197,6 +197,8 @@ def watch_worker(parent: str, *command: str) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDWR), pipe_to_controller)
     end = supervisor.wait(pid, mailbox)
     with contextlib.suppress(OSError):
+        if end.status < 0 and mailbox.has("unconfigured") and not end.interrupted:
+            mailbox.mark("crashed at exit")
         mailbox.post("end", end)
     end_as(end.status)
 

@@ -25,10 +25,10 @@ class Cuda(Tracker):
         self._memory = DeviceMemory(context, torch)
         if not self._watching:
             return
-        # Taken now, because tests mock these functions to pretend that there are GPUs.
+        # Taken now, because tests mock it to pretend that there are GPUs.
         self._is_initialized = torch.cuda.is_initialized
         current_device = Description("device", "device", "the current CUDA device", action="set")
-        self._device = Setting("cuda", current_device, torch.cuda.current_device, 0, restore=torch.cuda.set_device)
+        self._device = Setting("cuda", current_device, torch._C._cuda_getDevice, 0, restore=torch._C._cuda_setDevice)
         # `with torch.cuda.device(...)` does not call this, and needs no line (pytorch torch/cuda/__init__.py).
         self._device.watch_setter(context, torch.cuda, "set_device")
         self._contexts = Contexts(context, torch)
@@ -71,6 +71,7 @@ KIND = Kind(
     kept_on_self="warn",
     advice={
         "device_memory": "Drop the tensor, or keep tensor.item() or tensor.detach().cpu() in its place.",
+        "graph_pool": "Drop the graph, with its inputs and outputs, or keep it in a fixture.",
         "context": "Keep the test off the GPU (pinning memory counts), or remove cpu_only=True.",
         "device": "Use `with torch.cuda.device(...):`, which puts it back.",
         "stream": "Use `with torch.cuda.stream(...):`, which puts it back.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -81,7 +82,9 @@ class Blocks:
         self.context = context
         self.stopped = False
         self._torch = torch
-        self._snapshot = torch.cuda.memory_snapshot
+        self._record = torch.cuda.memory._record_memory_history
+        self._can_record = _records_safely(torch.__version__)
+        self._snapshot = torch.cuda.memory.memory_snapshot
         if "include_traces" in inspect.signature(self._snapshot).parameters:  # the user may be recording millions
             self._snapshot = functools.partial(self._snapshot, include_traces=False)
         #: By address, as of the last snapshot, and the counters of each device just before that snapshot.
@@ -92,15 +95,14 @@ class Blocks:
 
     def _record_stacks(self) -> None:
         """Have the allocator note each block's Python stack, unless the user is recording already."""
-        # Not on torch 2.0, which lacks this function. Recording can deadlock two threads there (pytorch#97833).
-        is_recording = getattr(self._torch._C, "_cuda_isHistoryEnabled", None)
-        if is_recording and not is_recording():
-            self._torch.cuda.memory._record_memory_history("state", context="state", stacks="python")
+        if self._can_record and not self._torch._C._cuda_isHistoryEnabled():
+            self._record("state", context="state", stacks="python")
 
     def poll(self, before: list[Counters], now: list[Counters]) -> list[Tracked]:
         self._record_stacks()  # a test that recorded its own history has switched ours off
         if now != self._counters:
-            self._update(now)
+            with self.context.clock.paused():  # the first snapshot imports torch's compiler
+                self._update(now)
         new, self._new = self._new, []
         return new
 
@@ -127,6 +129,11 @@ class Blocks:
                     live[address] = block
                 address += entry["size"]
         self._live, self._counters = live, counters
+
+
+def _records_safely(version: str) -> bool:
+    """Before 2.11, recording takes the GIL in every thread that allocates, which can deadlock (pytorch#174293)."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 11)
 
 
 def _up_to_test_runner(frames: _Frames, sources: SourceFiles) -> _Frames:

@@ -31,9 +31,8 @@ class Contexts:
         #: The first call since the last poll that may have made a context.
         self._call: Creation | None = None
         self._asked_at_switch = False
-        # Each makes a context without `_lazy_init`, which is all that is_initialized() shows
-        # (pytorch torch/cuda/__init__.py, torch/cuda/streams.py).
-        context.patches.after("cuda", torch.Tensor, "pin_memory", self.note_use)
+        # It makes a context without `_lazy_init`, which is all that is_initialized() shows (pytorch
+        # torch/cuda/streams.py). So does `Tensor.pin_memory`, but subclasses know a method of Tensor by its identity.
         context.patches.after("cuda", torch.cuda.Stream, "__new__", self.note_use)
         context.on_switch.append(lambda scope: context.patches.notify("cuda", self._switched_to, scope))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from pytest_torchguard.kinds.cuda.allocator import Counters, CudaEvent, read_counters
@@ -19,16 +20,23 @@ class DeviceMemory:
         self._follower: Blocks | Totals | None = None
         #: Those of each device, at the last poll.
         self._counters: list[Counters] = []
+        self._off_by_variable = False
 
     def start(self) -> None:
         torch = self._torch
+        self._off_by_variable = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ  # older versions tell in no other way
         self._counters = [Counters()] * torch._C._cuda_getDeviceCount()
-        if torch.cuda.get_allocator_backend() == "native":
+        if torch._C._cuda_getAllocatorBackend() == "native":
             self._follower = Blocks(self._context, torch)
         elif _has_statistics():
             self._follower = Totals(self._context)
         else:
             self._context.unchecked.add("device memory was not checked, because its allocator has no statistics")
+
+    def _is_caching(self) -> bool:
+        """Without caching, an allocation goes straight to the driver, and is in no counter."""
+        is_enabled = getattr(self._torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)
+        return bool(is_enabled()) if is_enabled else not self._off_by_variable
 
     def stop(self) -> None:
         if self._follower:
@@ -40,6 +48,8 @@ class DeviceMemory:
     def poll(self, *, has_new_context: bool) -> list[Tracked]:
         if self._follower is None:
             return []
+        if not self._is_caching():
+            self._context.unchecked.add("device memory was not checked, because torch's caching allocator is off")
         before, now = self._counters, [read_counters(device) for device in range(len(self._counters))]
         self._counters = now
         left = self._follower.poll(before, now)

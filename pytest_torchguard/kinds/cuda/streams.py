@@ -1,11 +1,14 @@
 """What a test can leave on a stream: another current stream, an open graph capture, or a kernel's error."""
 
-import sys
+from __future__ import annotations
+
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytest_torchguard.kinds.cuda.allocator import CudaEvent
+from pytest_torchguard.kinds.cuda.graphs import Captured
 from pytest_torchguard.kinds.state.settings import Setting
 from pytest_torchguard.system.unmocked import wait_until
 from pytest_torchguard.tracking.context import TrackerContext
@@ -16,10 +19,15 @@ _SECONDS_FOR_KERNELS = 1.0
 _OPEN_CAPTURE = Description("capture", "capture", summary="a CUDA graph capture was begun and never ended")
 
 
+#: A stream's id, device index and device type.
+_Stream = tuple[int, int, int]
+
+
 class OpenCapture(Tracked):
     kind = "cuda"
 
-    def __init__(self, graph: object, stream: Any, creation: Creation) -> None:
+    def __init__(self, streams: Streams, graph: object, stream: _Stream, creation: Creation) -> None:
+        self._streams = streams
         self.graph = weakref.ref(graph)
         self.stream = stream
         self.ended = False
@@ -41,16 +49,18 @@ class OpenCapture(Tracked):
         graph: Any = self.graph()
         if graph is None:
             raise NotReleased("its CUDAGraph has been dropped")
-        with sys.modules["torch"].cuda.stream(self.stream):
+        with self._streams.on(self.stream):
             graph.capture_end()
         return "ended the capture"
 
 
 class Streams:
+    """It uses torch's native calls. Those of `torch.cuda` look `Stream` and others up by name, and tests mock them."""
+
     def __init__(self, context: TrackerContext, torch: Any) -> None:
         self._context = context
-        self._cuda = torch.cuda
-        self._current_stream = torch.cuda.current_stream
+        self._torch = torch
+        self._native = torch._C
         self._settings: dict[int, Setting] = {}
         self._open: list[OpenCapture] = []
         self._in_unseen_capture = False
@@ -64,8 +74,30 @@ class Streams:
         """The current stream of each device that has a context."""
         return self._settings.values()
 
+    def _current(self, device: int) -> _Stream:
+        stream: _Stream = self._native._cuda_getCurrentStream(device)
+        return stream
+
+    def _set(self, stream: _Stream) -> None:
+        device = self._native._cuda_getDevice()
+        self._native._cuda_setStream(**_named(stream))
+        self._native._cuda_setDevice(device)  # that has changed the current device too
+
+    @contextlib.contextmanager
+    def on(self, stream: _Stream) -> Iterator[None]:
+        device, before = self._native._cuda_getDevice(), self._current(stream[1])
+        self._native._cuda_setStream(**_named(stream))
+        try:
+            yield
+        finally:
+            self._native._cuda_setStream(**_named(before))
+            self._native._cuda_setDevice(device)
+
+    def _object(self, stream: _Stream) -> Any:
+        return self._native._CudaStreamBase(**_named(stream))
+
     def _capture_began(self, result: None, graph: object, *args: object, **kwargs: object) -> None:
-        capture = OpenCapture(graph, self._current_stream(), self._context.creation())
+        capture = OpenCapture(self, graph, self._current(self._native._cuda_getDevice()), self._context.creation())
         for earlier in self._open:
             earlier.ended |= earlier.stream == capture.stream  # a stream has one capture at a time
         self._open.append(capture)
@@ -74,6 +106,7 @@ class Streams:
     def _capture_ended(self, result: None, graph: object) -> None:
         for capture in self._open:
             capture.ended |= capture.graph() is graph
+        self._context.add(Captured(graph, self._torch, self._context))
 
     def poll(self, devices: list[int]) -> list[Tracked]:
         for device in devices:
@@ -86,23 +119,20 @@ class Streams:
         return [] if self._open else self._look_for_errors(devices)  # a query would break the capture
 
     def _watch_current_stream(self, device: int) -> Setting:
-        def restore(stream: object) -> None:
-            with self._cuda.device(device):  # set_stream() also changes the current device
-                self._cuda.set_stream(stream)
-
+        default = self._native._cuda_getDefaultStream(device)
         return Setting(
             "cuda",
             Description("stream", "stream", f"the stream of cuda:{device}"),
-            lambda: self._current_stream(device),
-            self._cuda.default_stream(device),
-            restore=restore,
-            plain=lambda stream: f"{stream.cuda_stream:#x}" if stream.cuda_stream else "the default",
+            lambda: self._current(device),
+            default,
+            restore=self._set,
+            plain=lambda stream: "the default" if stream == default else f"{self._object(stream).cuda_stream:#x}",
         )
 
-    def _is_capturing(self, stream: Any) -> bool:
+    def _is_capturing(self, stream: _Stream) -> bool:
         try:
-            with self._cuda.stream(stream):
-                return bool(self._cuda.is_current_stream_capturing())
+            with self.on(stream):
+                return bool(self._native._cuda_isCurrentStreamCapturing())
         except RuntimeError:  # a sticky error, which is reported by itself
             return False
 
@@ -110,7 +140,9 @@ class Streams:
         # A kernel's error shows only once it has run. Unlike synchronize(), this can't hang.
         for device in devices:
             try:
-                wait_until(self._current_stream(device).query, _SECONDS_FOR_KERNELS)
+                if not (is_idle := self._object(self._current(device)).query)():
+                    with self._context.clock.paused():
+                        wait_until(is_idle, _SECONDS_FOR_KERNELS)
             except RuntimeError as error:
                 return self._query_failed(device, error)
         self._in_unseen_capture = False
@@ -119,7 +151,7 @@ class Streams:
     def _query_failed(self, device: int, error: RuntimeError) -> list[Tracked]:
         creation = Creation(self._context.current)
         try:
-            self._cuda.mem_get_info(device)  # a capture allows this, but a sticky error allows nothing
+            self._native._cudart.cudaMemGetInfo(device)  # a capture allows this, but a sticky error allows nothing
         except RuntimeError:
             self.has_sticky_error = True
             message = str(error).partition("\n")[0]
@@ -128,3 +160,7 @@ class Streams:
         # Native code or another library has begun a capture.
         reported, self._in_unseen_capture = self._in_unseen_capture, True
         return [] if reported else [CudaEvent(creation, _OPEN_CAPTURE)]
+
+
+def _named(stream: _Stream) -> dict[str, int]:
+    return dict(zip(("stream_id", "device_index", "device_type"), stream, strict=True))

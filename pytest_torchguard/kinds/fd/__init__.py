@@ -67,6 +67,7 @@ class Descriptors(Tracker):
         self._target = context.system.target
         #: The descriptors of each SQLite database, the latest last.
         self._databases: dict[str, list[OpenDescriptor]] = {}
+        context.ages.watch("fd", "logging", "Handler")  # it may open its file late, rotate it or connect again
 
     def _scan(self) -> dict[int, Identity]:
         return {fd: identity for fd in self.context.system.descriptors() if (identity := file_identity(fd))}
@@ -215,7 +216,7 @@ KIND = Kind(
             "log_handler",
             "logging handler",
             "Call logger.removeHandler(handler) and handler.close().",
-            ("logging:_open",),
+            ("logging:_open", "logging.handlers:createSocket"),
             release=_remove_handler,
         ),
         CompositeType(

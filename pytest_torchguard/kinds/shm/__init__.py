@@ -17,18 +17,19 @@ from pytest_torchguard.kinds.fd.native import NativeCalls
 from pytest_torchguard.model import in_bytes
 from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call, unpatched
-from pytest_torchguard.system.unmocked import exists, unmocked
+from pytest_torchguard.system.unmocked import Identity, exists, file_identity, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.globs import name_glob
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
 
 if sys.platform == "win32":
     from pytest_torchguard.kinds.shm.windows import MappedFile, patch_shared_memory
 
 __tracebackhide__ = True
+
+_MAY_BE_OLDER = "it was opened without O_EXCL, so another process may have made it"
 
 
 class Shared(Tracked):
@@ -58,25 +59,34 @@ class SharedObject(Shared):
 class Segment(Shared):
     """A named one, which outlives its process. It can be pickled."""
 
-    def __init__(self, path: str, creation: Creation, *, is_ours: bool) -> None:
+    def __init__(self, path: str, identity: Identity | None, creation: Creation, *, is_ours: bool) -> None:
         """`is_ours` is whether the call that opened it has surely created it."""
         self._path = path
+        #: Another process may make a segment under the same name, once this one is gone. Only Linux tells them apart.
+        self._identity = identity
         self._is_ours = is_ours
+        #: Whether this process has unlinked it.
+        self.unlinked = False
         self.creation = creation
 
     def alive(self) -> bool:
         # pytest's process may not have the module yet, if a child has made the segment.
         shm_open = unpatched(importlib.import_module("_posixshmem").shm_open)
+        if self.unlinked:
+            return False
         try:
-            unmocked.close(shm_open(self._path, os.O_RDONLY))
+            fd = shm_open(self._path, os.O_RDONLY)
         except OSError as error:
             return not isinstance(error, FileNotFoundError)
-        return True
+        identity = file_identity(fd)
+        unmocked.close(fd)
+        return identity == self._identity
 
     def describe(self) -> Description:
         name = self._path.lstrip("/")
         glob = "psm_*" if name.startswith("psm_") else name_glob(name)
-        return Description(name, "shared_memory", "shared memory segment", "not unlinked", name, name_glob=glob)
+        description = Description(name, "shared_memory", "shared memory segment", "not unlinked", name, name_glob=glob)
+        return description._replace(note_reason="" if self._is_ours else _MAY_BE_OLDER)
 
     def handles(self) -> Iterable[Hashable]:
         return ("name", self._path.lstrip("/")), ("name", self._path)
@@ -86,8 +96,6 @@ class Segment(Shared):
 
     def release(self) -> str:
         """Its mappings stay, because an array may still point into one."""
-        if not self._is_ours:
-            raise NotReleased("it was opened without O_EXCL, so it may have been there before")
         composite = self.creation.composite
         if composite and (block := composite.ref()) is not None:
             block.unlink()
@@ -165,7 +173,7 @@ class SharedMemory(Tracker):
                 was_shared = storage.is_shared()
                 result = share(storage, *args, **kwargs)
                 if not was_shared:
-                    patches.notify("shm", self._record_storage, storage)
+                    patches.notify("shm", self._shared_in_place, storage)
                 return result
 
             return wrapper
@@ -177,16 +185,30 @@ class SharedMemory(Tracker):
             for name in f"_new_shared_{strategy}_cpu", f"_new_using_{strategy}_cpu":
                 patches.after("shm", storage_type, name, self._record_storage)
 
+    def _shared_in_place(self, storage: Any) -> None:
+        # Spawning a worker shares the tensors of its dataset, which stay their maker's.
+        if not self.context.ages.is_from_an_import(storage):
+            self._record_storage(storage)
+
     def _record_storage(self, storage: Any, *args: object) -> None:
         self._add(SharedTensor(self.context.creation(), storage))
 
     def _patch_segments(self, posixshmem: Any) -> None:
+        latest: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()
+
+        def unlinked(result: None, path: str) -> None:
+            if segment := latest.pop(path.lstrip("/"), None):
+                segment.unlinked = True
+
         def opened(fd: int, path: str, flags: int, mode: int = 0) -> None:
             if flags & os.O_CREAT:
-                self._add(Segment(path, self.context.creation(), is_ours=bool(flags & os.O_EXCL)))
+                segment = Segment(path, file_identity(fd), self.context.creation(), is_ours=bool(flags & os.O_EXCL))
+                latest[path.lstrip("/")] = segment
+                self._add(segment)
 
-        # SharedMemory looks it up in this module at each call (cpython Lib/multiprocessing/shared_memory.py).
+        # SharedMemory looks them up in this module at each call (cpython Lib/multiprocessing/shared_memory.py).
         self.context.patches.after("shm", posixshmem, "shm_open", opened)
+        self.context.patches.after("shm", posixshmem, "shm_unlink", unlinked)
 
     def _patch_semaphores(self, synchronize: Any) -> None:
         def made(result: None, lock: Any, *args: object, **kwargs: object) -> None:

@@ -64,7 +64,7 @@ class StateTracker(Tracker):
         elif state.severity == "note":
             description = description._replace(note_reason=_AS_ASKED.format(state.severity))
         with self.context.faults.contained(check := f"state:{state.name}"):
-            access = project_access(state, functools.partial(self.context.faults.record, check))
+            access = project_access(state, self.context.clock, functools.partial(self.context.faults.record, check))
             self._polls.append((check, access.setting(description, access.read(), strict=True).poll))
 
     def poll(self) -> Iterable[Tracked]:
@@ -112,6 +112,7 @@ KIND = Kind(
     check_names=lambda: dict.fromkeys(row.name for row in (*process.ROWS, *_rows_of_torch())),
     takes_project_names=True,
     stable_names=True,
+    undoes_notes=True,
     in_children="tasks",
     possible_causes=_possible_causes,
 )

@@ -1,5 +1,6 @@
 """What torch's context managers switch on, and a test can leave on."""
 
+import functools
 from typing import Any, NamedTuple
 
 from pytest_torchguard.kinds.state.access import Access
@@ -14,6 +15,12 @@ def _default_device_mode(torch: Any) -> Any:
     return getattr(context, "device_context", context if hasattr(context, "device") else None)
 
 
+def _set_default_device(torch: Any, device: object) -> None:
+    torch.set_default_device(device)
+    if device is None and (context := torch._GLOBAL_DEVICE_CONTEXT) is not None:
+        vars(context).pop("device_context", None)  # on 2.5 and 2.9, get_default_device() raises if this is None
+
+
 def default_device(torch: Any) -> Access:
     any_modes = torch._C._len_torch_function_stack
 
@@ -21,7 +28,7 @@ def default_device(torch: Any) -> Access:
         return getattr(_default_device_mode(torch), "device", None) if any_modes() else None
 
     # Restoring "cpu" in place of None would leave a mode on the stack.
-    return Access(read, torch.set_default_device, lambda device: str(device or "cpu"))
+    return Access(read, functools.partial(_set_default_device, torch), lambda device: str(device or "cpu"))
 
 
 def deterministic(torch: Any) -> Access:
@@ -124,7 +131,7 @@ def function_modes(torch: Any) -> Access:
     def restore(modes: list[object]) -> None:
         wanted = any(mode is _DEFAULT_DEVICE_MODE for mode in modes)
         if wanted != any(mode is _DEFAULT_DEVICE_MODE for mode in read()):
-            torch.set_default_device("cpu" if wanted else None)
+            _set_default_device(torch, "cpu" if wanted else None)
         for _ in range(length()):
             native._pop_torch_function_stack()
         for mode in _default_device_mode(torch), *modes:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -42,8 +43,9 @@ class _Precision:
         self._get: Any = getattr(native, "_get_fp32_precision_getter", None)
         self._set: Any = getattr(native, "_set_fp32_precision_setter", None)
         self._newer = {**_GENERAL, **_SPECIFIC} if self._get else {}
-        if torch.__version__.startswith("2.9."):  # it warns when an older flag is read
-            self._older = {}
+        #: The older flags that are not read. torch 2.9.0 warns when they are used.
+        self._unread = self._older if torch.__version__.startswith("2.9.0") else {}
+        self._older = {} if self._unread else self._older
 
     def read(self) -> tuple[object, ...]:
         older = [_unless_mixed(get) for get, _ in self._older.values()]
@@ -63,6 +65,10 @@ class _Precision:
         for name, (get, put) in self._older.items():
             if _unless_mixed(get) != flags[name]:
                 put(_OLDER_DEFAULTS[name] if flags[name] is None else flags[name])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name, value in _implied(flags).items() if self._unread else ():
+                self._unread[name][1](value)
         self._restore_newer(flags, _SPECIFIC)
 
     def _restore_newer(self, flags: Flags, keys: dict[str, tuple[str, str]]) -> None:
@@ -70,6 +76,13 @@ class _Precision:
             for value in "none", flags[name]:  # if it can, let it follow the more general flag again
                 if self._get(*key) != flags[name]:
                     self._set(*key, value)
+
+
+def _implied(flags: Flags) -> Flags:
+    """The older flags that agree with these newer ones. Any others would make their getters raise."""
+    cublas = flags["cuda.matmul.fp32_precision"] == "tf32"
+    matmul = "highest" if not cublas else "medium" if flags["mkldnn.matmul.fp32_precision"] == "bf16" else "high"
+    return {_MATMUL: matmul, _CUDNN: flags["cudnn.conv.fp32_precision"] == "tf32"}
 
 
 def _unless_mixed(get: Callable[[], object]) -> object:

@@ -8,10 +8,11 @@ from pytest_torchguard.kinds.state.access import Access
 from pytest_torchguard.kinds.state.values import changed_briefly, comparable
 from pytest_torchguard.model import State
 from pytest_torchguard.system.faults import ExplainedFault
+from pytest_torchguard.tracking.clock import Clock
 from pytest_torchguard.tracking.release import NotReleased
 
 
-def project_access(state: State, switch_off: Callable[[Exception], None]) -> Access:
+def project_access(state: State, clock: Clock, switch_off: Callable[[Exception], None]) -> Access:
     def read() -> object:
         value = _call(state.read, "read")
         # It may be the live object, such as a dataclass, which a test then changes in place.
@@ -19,7 +20,8 @@ def project_access(state: State, switch_off: Callable[[Exception], None]) -> Acc
 
     def restore(value: object) -> None:
         try:
-            _call(state.restore, "restore", value)
+            with clock.timing():
+                _call(state.restore, "restore", value)
         except ExplainedFault as fault:
             switch_off(fault)
             raise NotReleased(str(fault)) from fault

@@ -37,12 +37,22 @@ class Hooks(KeyedState):
     def label(self, key: tuple[str, int]) -> str:
         return key[0].removeprefix("_global_").removesuffix("_hooks")
 
+    def _forget_flags(self, number: int) -> None:
+        """What else registering has set (pytorch torch/nn/modules/module.py)."""
+        members = vars(self.module)
+        for name in "_global_forward_hooks_always_called", "_global_forward_hooks_with_kwargs":
+            members.get(name, {}).pop(number, None)
+        # While this is set, torch refuses a backward hook of the other sort.
+        if "_global_is_full_backward_hook" in members and not members["_global_backward_hooks"]:
+            members["_global_is_full_backward_hook"] = None
+
     def access(self, key: tuple[str, int]) -> Access:
         hooks, number = self._registries[key[0]], key[1]
 
         def restore(hook: object) -> None:
             if hook is None:
                 del hooks[number]
+                self._forget_flags(number)
             else:
                 hooks[number] = hook
 

@@ -1,0 +1,36 @@
+"""When a leak is the failure that stops the run, as under `-x`.
+
+pytest tears down all fixtures with a test whose failure stops the run, and reports their errors with it. A leak is
+known too late for that, and an error in a teardown that is left to the session's end would be a raw traceback.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+import pytest
+
+from pytest_torchguard.plugin.internals import tear_down_everything
+
+
+def stop_well_after(item: pytest.Item) -> None:
+    """Call this when a finding has failed one of the test's reports."""
+    item.config.pluginmanager.register(_LastTeardown(item))
+
+
+class _LastTeardown:
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logfinish(self) -> None:
+        item, plugins = self._item, self._item.config.pluginmanager
+        plugins.unregister(self)
+        if not (item.session.shouldfail or item.session.shouldstop):
+            return
+        capture = plugins.get_plugin("capturemanager")
+        with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+            ends_the_run = KeyboardInterrupt, pytest.exit.Exception
+            call = pytest.CallInfo.from_call(lambda: tear_down_everything(item.session), "teardown", ends_the_run)
+        if call.excinfo:
+            item.ihook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(item, call))

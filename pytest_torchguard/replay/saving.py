@@ -1,0 +1,209 @@
+"""Inside a replay: saving each file just before the replay changes it, so that `restoring.py` can put it back.
+
+A comparison of folders could not tell the replay's changes from the user's. An audit hook hears only of this process's
+own calls. This runs before a script's own modules can hide those of the standard library, so it imports next to none.
+"""
+
+from __future__ import annotations
+
+import _thread
+import marshal
+import os
+import stat
+import sys
+from types import SimpleNamespace
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+ENTRY_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry")
+#: The folder for the copies, and the time at which the run began.
+FOLDER_VARIABLE, SINCE_VARIABLE = "_PYTEST_TORCHGUARD_ORIGINALS", "_PYTEST_TORCHGUARD_SINCE"
+RECORDS = "records"
+
+#: What a call does to a path: it changes what the path leads to, or makes it too; or it makes or removes the name.
+_CHANGES, _WRITES, _MAKES, _REMOVES = range(4)
+#: For each audit event, the arguments that are a path and its `dir_fd` (cpython Doc/library/audit_events.rst).
+_EVENTS = {
+    "os.truncate": (_CHANGES, 0, None),
+    "os.chmod": (_CHANGES, 0, 2),
+    "os.utime": (_CHANGES, 0, 3),
+    "os.mkdir": (_MAKES, 0, 2),
+    "os.link": (_MAKES, 1, 3),
+    "os.symlink": (_MAKES, 1, 2),
+    "os.remove": (_REMOVES, 0, 1),
+    "os.rmdir": (_REMOVES, 0, 1),
+}
+#: These open their second argument in native code, which raises no event (pytorch torch/serialization.py and
+#: torch/jit/_script.py, safetensors py_src/safetensors/torch.py).
+_NATIVE_SAVERS = (
+    ("torch._C", "PyTorchFileWriter", "__init__"),
+    ("torch._C", "ScriptModule", "save"),
+    ("torch._C", "ScriptFunction", "save"),
+    ("safetensors", "", "serialize_file"),
+)
+_os: Any = SimpleNamespace(**vars(os), realpath=os.path.realpath)  # tests fake the module's own
+
+
+def save_originals() -> None:
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        sys.addaudithook(_Originals(folder, float(os.environ[SINCE_VARIABLE])).hear)
+
+
+def stamp(path: str) -> tuple[int, int, int, int] | None:
+    """Its mode, inode, size and time of change. None if there is nothing by that name."""
+    try:
+        status = _os.lstat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class _Originals:
+    def __init__(self, folder: str, since: float) -> None:
+        self._folder = folder
+        self._since = since * 1e9
+        self._skipped = (f"{folder}/", f"{os.path.realpath(os.environ.get('TMPDIR', folder))}/", "/proc/", "/sys/")
+        #: The paths that are saved, each with its backup if that is only a hard link.
+        self._saved: dict[str, str] = {}
+        self._busy: set[int] = set()
+        self._unpatched = list(_NATIVE_SAVERS)
+
+    def hear(self, event: str, args: tuple[Any, ...]) -> None:
+        """If a file can't be saved, the error stops the call that would have changed it."""
+        if not event.startswith(("open", "os.", "import", "sqlite3.connect", "subprocess.")):
+            return
+        if (thread := _thread.get_ident()) not in self._busy:
+            self._busy.add(thread)
+            try:
+                self._before(event, args)
+            finally:
+                self._busy.discard(thread)
+
+    def _before(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and args[2] & (_os.O_WRONLY | _os.O_RDWR | _os.O_CREAT | _os.O_TRUNC):
+            self._touches(_WRITES if args[2] & _os.O_CREAT else _CHANGES, args[0])
+        elif event in _EVENTS:
+            action, place, dir_fd = _EVENTS[event]
+            self._touches(action, args[place], -1 if dir_fd is None else args[dir_fd])
+        elif event == "os.rename" and (old := _name(args[0], args[2])) and (new := _name(args[1], args[3])):
+            for path in _tree(old):
+                self._save(path)
+                self._save(new + path.removeprefix(old), linked=True)
+        elif event == "sqlite3.connect" and (database := _name(args[0])):
+            for suffix in "", "-wal", "-shm", "-journal":
+                self._touches(_WRITES, database + suffix)
+        elif event in ("os.system", "subprocess.Popen"):
+            self._command(*((args[0], None) if event == "os.system" else args[1:3]))
+        elif event == "import":
+            self._patch_native_savers()
+
+    def _touches(self, action: int, given: object, dir_fd: int = -1) -> None:
+        path = _name(given, dir_fd)
+        path = _os.realpath(path) if path and action in (_CHANGES, _WRITES) else path
+        # The others fail, and change nothing.
+        if path and (action == _WRITES or (stamp(path) is None) == (action == _MAKES)):
+            self._save(path, linked=action == _REMOVES)
+
+    def _command(self, command: Any, cwd: object) -> None:
+        """Another program's calls can't be heard. So what it names is saved, if the run has written that."""
+        from pytest_torchguard.replay.commands import named_paths
+
+        here = _name(cwd or ".")
+        for path, is_redirection in named_paths(command, here) if here else ():
+            if is_redirection:
+                self._touches(_WRITES, path)
+            elif (path := _name(path)).startswith(f"{here}/"):
+                for each in _tree(path, self._since):
+                    self._save(each, only_if_lost=True)
+
+    def _patch_native_savers(self) -> None:
+        for saver in list(self._unpatched):
+            module, cls, name = saver
+            if hasattr(loaded := sys.modules.get(module), cls or name):
+                from pytest_torchguard.system.faults import Faults
+                from pytest_torchguard.system.patching import Patches
+
+                self._unpatched.remove(saver)
+                Patches(Faults()).wrap(getattr(loaded, cls) if cls else loaded, name, self._wrap_saver)
+
+    def _wrap_saver(self, save: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self.hear("open", (args[1] if len(args) > 1 else kwargs.get("filename"), "w", _os.O_CREAT))
+            return save(*args, **kwargs)
+
+        return wrapper
+
+    def _save(self, path: str, *, linked: bool = False, only_if_lost: bool = False) -> None:
+        """A hard link costs nothing, and is enough for a file that is about to lose its name."""
+        if path.startswith(self._skipped):
+            return
+        before, backup = stamp(path), ""
+        if path in self._saved:
+            if (link := self._saved[path]) and not linked and before == stamp(link):  # it has kept its name after all
+                _os.unlink(link)
+                _copy(path, link)
+            return
+        if before and stat.S_ISLNK(before[0]):
+            backup = _os.readlink(path)
+        elif before and stat.S_ISREG(before[0]):
+            backup = f"{self._folder}/{_os.urandom(8).hex()}-{path.rpartition('/')[2][:50]}"
+            if not (linked := linked and _link(path, backup)):
+                _copy(path, backup)
+        elif before and not stat.S_ISDIR(before[0]):
+            return  # a device, a pipe or a socket
+        records = _os.open(f"{self._folder}/{RECORDS}", _os.O_WRONLY | _os.O_APPEND)
+        try:
+            _write(records, marshal.dumps((path, before, backup, only_if_lost)))
+        finally:
+            _os.close(records)
+        if not only_if_lost:
+            self._saved[path] = backup if linked and before and stat.S_ISREG(before[0]) else ""
+
+
+def _name(path: object, dir_fd: int = -1) -> str:
+    """Absolute, with the links among its folders resolved. Empty if it is no path, such as a descriptor."""
+    try:
+        text = _os.fsdecode(path).rstrip("/")
+        folder, slash, name = (text if dir_fd < 0 or text[:1] == "/" else f"/dev/fd/{dir_fd}/{text}").rpartition("/")
+        if name in (".", ".."):
+            return str(_os.realpath(text))
+        return f"{_os.realpath(folder + slash).rstrip('/')}/{name}" if name else ""
+    except (TypeError, ValueError, OSError):
+        return ""
+
+
+def _tree(path: str, since: float = 0) -> Iterator[str]:
+    """The path and all below it, as far as it has changed since then."""
+    if (found := stamp(path)) and found[3] >= since:
+        yield path
+        for name in _os.listdir(path) if stat.S_ISDIR(found[0]) else ():
+            yield from _tree(f"{path}/{name}", since)
+
+
+def _link(path: str, backup: str) -> bool:
+    try:
+        _os.link(path, backup)
+    except OSError:  # it is on another file system
+        return False
+    return True
+
+
+def _copy(path: str, backup: str) -> None:
+    source = _os.open(path, _os.O_RDONLY)
+    try:
+        copy = _os.open(backup, _os.O_WRONLY | _os.O_CREAT | _os.O_EXCL, 0o600)
+        try:
+            while data := _os.read(source, 1 << 20):
+                _write(copy, data)
+        finally:
+            _os.close(copy)
+    finally:
+        _os.close(source)
+
+
+def _write(fd: int, data: bytes) -> None:
+    while data := data[_os.write(fd, data) :]:
+        pass
