@@ -26,10 +26,10 @@ def test_options_page_lists_the_real_options(suite):
 
 def test_kinds_page_lists_every_kind_and_check():
     assert first_column("kinds.md") == set(KINDS)
-    text = (ROOT / "docs/kinds.md").read_text()
+    text = (ROOT / "docs/kinds.md").read_text() + (ROOT / "docs/exit.md").read_text()
     exits = [value.name for value in vars(signatures).values() if isinstance(value, signatures.Signature)]
     assert [name for kind in KINDS.values() for name in kind.check_names() if f"`{name}`" not in text] == []
-    assert first_column("exit.md") == set(exits)
+    assert first_column("exit.md") == set(exits) == set(KINDS["exit"].check_names()) - {"unread_status"}
 
 
 def test_formats_page_lists_every_json_field(suite):

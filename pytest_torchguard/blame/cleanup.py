@@ -107,7 +107,8 @@ class _CleanUp:
         """The finding, with lines on what was undone and what was not. They go by what is still there."""
         finding = reported.finding
         done: list[str] = []
-        problems: list[str] = []
+        raised_by_rule = not _is_to_undo(reported) and finding.severity == "fail"
+        problems = ["a rule makes it fail, but it is not proven to be a leak"] if raised_by_rule else []
         for group in reported.groups if _is_to_undo(reported) else ():
             left = self._left_of(group)
             problems += [self._problems.get(part, _DID_NOT_HELP) for part in left]

@@ -23,7 +23,7 @@ from pytest_torchguard.system.patching import put_back_after_pickling
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Tracked
+from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Tracked, next_moment
 
 MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
@@ -104,7 +104,7 @@ class Scopes:
 
     def close(self, scope: OwnerScope) -> None:
         """The scope's owner is finished, and will not be checked again."""
-        scope.open, scope.roots = False, list
+        scope.open, scope.roots, scope.ended = False, list, next_moment()
         if scope.tracked:
             self._prune(scope)
             self.retire(scope, list(scope.tracked))

@@ -18,7 +18,7 @@ _REGISTRIES = ("torch", "torch.nn.modules.module", "torch.optim.optimizer", "tor
 
 
 class Root(NamedTuple):
-    #: The module whose global it is. Empty for a thread's local variable.
+    #: The module whose global it is. Empty for anything else, such as a thread's local variable.
     module: str
     variable: str
     value: object
@@ -27,7 +27,7 @@ class Root(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.module}.{self.variable}" if self.module else f"{self.place}: {self.variable}"
+        return f"{self.module}.{self.variable}" if self.module else ": ".join(filter(None, (self.place, self.variable)))
 
 
 def walk_from(roots: list[Root], wanted: Collection[Hashable]) -> Walk:
@@ -101,7 +101,7 @@ def own_locals(sources: SourceFiles) -> list[Root]:
 
 def signal_handlers() -> list[Root]:
     handlers = ((number.name, signal.getsignal(number)) for number in signal.Signals)
-    return [Root("", f"getsignal({name})", handler, "signal") for name, handler in handlers if callable(handler)]
+    return [Root("", f"signal.getsignal(signal.{name})", handler) for name, handler in handlers if callable(handler)]
 
 
 def _locals(frame: FrameType, place: str) -> list[Root]:

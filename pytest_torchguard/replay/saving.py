@@ -108,16 +108,13 @@ class _Originals:
             self._save(path, linked=action == _REMOVES)
 
     def _command(self, command: Any, cwd: object) -> None:
-        """Another program's calls can't be heard. So what it names is saved, if the run has written that."""
+        """We can't hear another program's calls. In case it deletes the run's files, those that it names are saved."""
         from pytest_torchguard.replay.commands import named_paths
 
         here = _name(cwd or ".")
-        for path, is_redirection in named_paths(command, here) if here else ():
-            if is_redirection:
-                self._touches(_WRITES, path)
-            elif (path := _name(path)).startswith(f"{here}/"):
-                for each in _tree(path, self._since):
-                    self._save(each, only_if_lost=True)
+        for path in map(_name, named_paths(command, here)) if here else ():
+            for each in _tree(path, self._since) if path.startswith(f"{here}/") else ():
+                self._save(each, only_if_lost=True)
 
     def _patch_native_savers(self) -> None:
         for saver in list(self._unpatched):

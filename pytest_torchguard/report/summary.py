@@ -56,7 +56,7 @@ def _not_checked(run: Run, settings: Settings) -> Iterator[str]:
     for worker in run.crashed_workers:
         yield f"{worker} crashed, so its last test and its fixtures were not checked"
     if not (run.complete or run.crashed_workers):
-        yield "the run left tests out, or did not reach its end"
+        yield "the run did not reach its end"
 
 
 def _owners(group: list[Finding]) -> str:

@@ -99,12 +99,13 @@ class OwnerScope:
     #: False once its owner is finished. Nothing more is added then.
     open: bool = True
     began: int = field(default_factory=next_moment)
+    ended: int = -1
     #: The collector's statistics when it began.
     gc_stats: list[dict[str, Any]] = field(default_factory=gc.get_stats)
 
     def comes_before(self, other: OwnerScope) -> bool:
         """Whether what it has made counts as older. A wider fixture or an import may begin inside the other."""
-        return self is not other and (self.began < other.began or self.open or self.is_import)
+        return self is not other and (self.open or self.is_import or self.ended < other.began)
 
 
 #: For what nobody is to blame for, such as a singleton. It is closed, so it keeps nothing.

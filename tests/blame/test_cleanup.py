@@ -26,7 +26,6 @@ def test_resources_are_released(suite, mode):
         ): "no Python object owns the descriptor, and its number may be closed again",
         ("test_thread_with_a_file", "fd"): "a thread that still runs may be using it",
         ("test_thread_with_a_file", "thread"): "a thread can't be stopped safely from outside",
-        ("test_pool_of_the_module", "process"): "someone else made the pool, and later tests may need it",
     }
     assert found["test_server", "thread"] == ("it ended as another leak was undone", None)
     assert found["test_accepted", "process"] == (None, None)

@@ -158,10 +158,10 @@ def test_accepted_or_report_only_crash_keeps_its_status(suite):
 
 def test_replays_leave_no_trace(suite):
     suite.setenv("TMPDIR", str(suite.pytester.mkdir("temp")))
-    leaks = "import subprocess; open('pids', 'a').write(f\"{subprocess.Popen(['sleep', '600']).pid} \")"
+    leaks = "import os, subprocess; os.system(f\"echo {subprocess.Popen(['sleep', '600']).pid} >> pids\")"
     suite.write(around(f"{ABORT_AT_EXIT}; {leaks}") + "def test_writes(tmp_path): (tmp_path / 'kept').touch()")
     flags = "--torchguard", "--junitxml=junit.xml", "-ppytest_cov", "--cov=.", "--cov-report=json", "-olog_file=log"
-    with suite.started(*suite.pytest_command(*flags, "-otorchguard_warn=process")) as process:
+    with suite.started(*suite.pytest_command(*flags, "-otorchguard_allow=process:sleep*")) as process:
         result = suite.finish(process)
         _, *of_replays = (suite.path / "pids").read_text().split()
         assert of_replays

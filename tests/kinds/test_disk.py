@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from harness import SCENARIOS
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +26,12 @@ def test_scenario(suite, mode):
 
 
 def test_clean_up_deletes_nothing(suite):
-    result = suite.check_scenario("disk", "--torchguard-cleanup")
-    paths = [resource["name"] for note in result.notes for resource in note["resources"]]
+    source = (SCENARIOS / "disk.py").read_text()
+    result = suite.write(source).guarded("--torchguard-cleanup", "-otorchguard_fail=disk")
+    paths = [resource["name"] for finding in result.findings for resource in finding["resources"]]
+    assert paths
     assert [path for path in paths if not os.path.exists(path)] == []
-    assert all("no file is ever deleted" in note["details"]["not undone"] for note in result.notes)
+    assert all("not proven" in finding["details"]["not undone"] for finding in result.findings)
 
 
 def test_threshold_and_pytests_default_folder(suite):

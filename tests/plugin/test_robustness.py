@@ -188,7 +188,7 @@ def test_full_disk_loses_nothing(suite):
     flags = "--torchguard-baseline=known.txt", "--torchguard-update-baseline", "--torchguard-html=report.html"
     result = suite.guarded("-pfull_disk", *flags)
     for check in "the baseline", "the JSON report", "the HTML report":
-        assert_contained(result, check)
+        assert_contained(result, check, status=1)  # an update that wrote nothing has failed
     assert (suite.path / "known.txt").read_text() == before
     assert not list(suite.path.glob(".*.tmp"))
 

@@ -130,7 +130,7 @@ def test_bare_kind_in_the_ini_file_switches_the_check_off(suite):
         (BUSY_THREAD, ["-otorchguard_allow=thread:wandb-*"], []),
         (LEAK, [], ["young"]),
         ("import os\ndef test_it(): os.pipe()", [], ["full", "young"]),
-        (f"import subprocess\ndef test_it(): subprocess.Popen({SLEEP!r})", [], ["full", "young"]),
+        (f"import subprocess\nKEPT = []\ndef test_it(): KEPT.append(subprocess.Popen({SLEEP!r}))", [], ["young"]),
         ("from board.event_file_writer import *\ndef test_it(): EventFileWriter()", [], ["full", "young"]),
         (BUSY_THREAD, [], ["full", "wait", "young"]),
     ],

@@ -13,8 +13,8 @@ CULPRIT = [("test_culprit", "fail", "exit")]
 CRASH = f"def test_culprit():\n    {ABORT_AT_EXIT}\n"
 RAISES_AT_EXIT = "import atexit\ndef test_culprit(): atexit.register(lambda: 1 / 0)\n"
 STARTS_ONCE = "open('started', 'x').close()"
-#: Sets RUN to 1 in the run itself, to 2 in its first replay, and so on.
-COUNTS_RUNS = "with open('runs', 'a') as runs:\n    runs.write('x')\n    RUN = runs.tell()\n"
+#: Sets RUN to 1 in the run itself, to 2 in its first replay, and so on. What a shell adds to a file is not undone.
+COUNTS_RUNS = "import os\nos.system('printf x >> runs')\nRUN = os.path.getsize('runs')\n"
 
 
 def results_of_replays(result):

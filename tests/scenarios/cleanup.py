@@ -163,7 +163,7 @@ def test_pools_are_shut_down():
 
 
 def test_pool_of_the_module():
-    assert SHARED_EXECUTOR.submit(abs, -1).result() == 1  # expect fail process
+    assert SHARED_EXECUTOR.submit(abs, -1).result() == 1
 
 
 def test_pool_of_the_module_is_left():

@@ -6,6 +6,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 KEPT = {}
 TORCH_2_0 = torch.__version__.startswith("2.0.")
+NO_STACKS = torch.__version__ < "2.11"
 TWO_DEVICES = pytest.mark.skipif("torch.cuda.device_count() < 2", reason="needs two devices")
 
 
@@ -16,7 +17,7 @@ def test_cpu_only():
 
 @pytest.mark.torchguard(cpu_only=True)
 def test_cpu_only_pins():
-    torch.ones(4).pin_memory()  # expect fail cuda
+    torch.ones(4).pin_memory()  # expect fail cuda without origin
 
 
 def test_first_block_kept():
@@ -45,7 +46,7 @@ def test_free_hides_a_leak():
     KEPT["first"] = torch.empty(1, device="cuda")  # expect fail cuda
 
 
-@pytest.mark.skipif(TORCH_2_0, reason="without stacks, the new block looks like the old one")
+@pytest.mark.skipif(NO_STACKS, reason="without stacks, the new block looks like the old one")
 def test_address_is_given_out_again():
     address = KEPT.pop("big").data_ptr()
     KEPT["again"] = torch.empty(32 << 20, dtype=torch.uint8, device="cuda")  # expect fail cuda

@@ -68,7 +68,7 @@ def newer_precision(owner, value):
 
 
 def define_operator():
-    KEPT.append(library := torch.library.Library("rows", "FRAGMENT"))
+    KEPT.append(library := torch.library.Library("rows", "DEF"))
     library._destroy  # noqa: B018  (without it, torch can't remove an operator)
     library.define("scale(Tensor x) -> Tensor")
 

@@ -143,3 +143,9 @@ def test_timeout_shows_where_a_loader_worker_is(suite):
     assert "Timeout" in result.failure_of("test_reads")
     stacks = stacks_in(result.output.partition("test_reads has timed out. The stacks")[2])
     assert "in decode" in stacks["loader worker"]
+
+
+def test_frames_whose_path_is_not_ascii(suite):
+    stacks, status = stall(suite.write(STALLS.format(library="CDLL"), "项目/test_it.py"))
+    assert "项目/test_it.py:4 in wait_in_native_code" in stacks["pytest"]
+    assert status == 0

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable
 
 from pytest_torchguard.kinds.disk.places import absolute, and_parents
 from pytest_torchguard.system.unmocked import exists, unmocked
-from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 
 _WHY_A_NOTE = "it may be meant to stay"
@@ -55,9 +54,6 @@ class OnDisk(Tracked):
 
     def handles(self) -> Iterable[Hashable]:
         return [("name", self.path)]  # whoever has the path can remove it
-
-    def release(self) -> str:
-        raise NotReleased("no file is ever deleted, since it may be someone's only copy")
 
 
 class Checkpoint(OnDisk):

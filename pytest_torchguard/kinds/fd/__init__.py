@@ -131,6 +131,7 @@ class Descriptors(Tracker):
         listed = self._scan()
         # What a background thread has recorded since the count was taken is left to the next poll.
         new = [fd for fd in listed if fd > 2 and listed[fd] != known.get(fd) and fd not in self._openings.recorded]
+        new = [fd for fd in new if fd != context.system.spare.kept.fd]  # it is opened again after each loan
         for fd in [fd for fd in known if fd not in listed and file_identity(fd) != known[fd]]:
             del known[fd]
         known.update((fd, listed[fd]) for fd in new)

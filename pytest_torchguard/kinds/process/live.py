@@ -155,12 +155,6 @@ class MaybeAnothers(LiveProcess):
     def may_end(self, threads_at_work: bool) -> bool:
         return False  # a note is not worth a wait
 
-    def before_release(self) -> None:
-        pass
-
-    def release(self) -> str:
-        raise NotReleased("it may be someone else's")
-
 
 def _sigchld_may_reap() -> bool:
     handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else signal.SIG_DFL

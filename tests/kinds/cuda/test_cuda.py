@@ -2,6 +2,7 @@ import re
 from importlib import metadata
 
 import pytest
+from packaging.version import Version
 
 MAY_SKIP = {"test_second_device_memory", "test_device_left", "test_address_is_given_out_again"}
 
@@ -10,19 +11,23 @@ def torch_is_2_0():
     return metadata.version("torch").startswith("2.0.")
 
 
+def records_stacks():
+    return Version(metadata.version("torch")) >= Version("2.11")
+
+
 def finding_of(result, test):
     [finding] = [each for each in result.findings + result.notes if each["owner"]["name"].endswith(test)]
     return finding
 
 
 def without_origins_of_memory(source):
-    """On torch 2.0 the allocator records no stacks."""
-    announced = r"^(?!.*(?:pin_memory|set_device|without origin)).*# expect .*"
+    """Before torch 2.11 the allocator records no stacks."""
+    announced = r"^(?!.*(?:set_device|without origin)).*# expect .*"
     return re.sub(announced, r"\g<0> without origin", source, flags=re.MULTILINE)
 
 
 def test_scenario(on_cuda, mode):
-    edit = without_origins_of_memory if torch_is_2_0() else str
+    edit = without_origins_of_memory if not records_stacks() else str
     result = on_cuda.check_scenario("cuda", *mode, unless_skipped=MAY_SKIP, edit=edit)
     big, loss = finding_of(result, "test_big_tensor"), finding_of(result, "test_loss_with_its_graph")
     assert big["summary"] == "1 device memory block is still allocated on cuda:0 (32 MiB)"
@@ -185,13 +190,13 @@ def test_build_that_calls_itself_rocm(simulated):
         def test_cpu_only(): assert not torch.cuda.is_initialized()
 
         @pytest.mark.torchguard(cpu_only=True)
-        def test_pins(): torch.ones(4).pin_memory()
+        def test_makes_a_stream(): torch.cuda.Stream().query()
 
         def test_clean(): torch.empty(4, device="cuda")
         def test_leaks(): KEPT.append(torch.empty(4, device="cuda"))
         def test_leaves_stream(): torch.cuda.set_stream(torch.cuda.Stream())
     """)
-    failed = ["test_leaks", "test_leaves_stream", "test_pins"]
+    failed = ["test_leaks", "test_leaves_stream", "test_makes_a_stream"]
     assert simulated.guarded().verdicts == [(test, "fail", "cuda") for test in failed]
 
 
@@ -210,8 +215,8 @@ def test_it(): KEPT.append(torch.empty(1, device="cuda"){fix})
 
 
 def test_users_own_history_and_statistics_keep_working(on_cuda):
-    if torch_is_2_0():
-        pytest.skip("torch 2.0 has another history API")
+    if not records_stacks():
+        pytest.skip("the plugin records no history on this torch")
     on_cuda.write("""
         import torch
         KEPT = []
@@ -354,12 +359,77 @@ def test_isolate_unmasks_it(on_torch_2_0):
     assert suite.guarded("--torchguard-isolate").verdicts == [("test_backward", "fail", "exit")]
 
 
-@pytest.mark.cuda
-def test_history_that_can_deadlock_stays_off(on_torch_2_0):
-    on_torch_2_0.write("""
+def test_history_is_recorded_only_where_it_cannot_deadlock(on_cuda):
+    on_cuda.write(f"""
         import torch
         def test_it():
             tensor = torch.empty(1, device="cuda")
-            assert "history" not in torch.cuda.memory_snapshot()[0]["blocks"][0]
+            block = torch.cuda.memory_snapshot()[0]["blocks"][0]
+            assert bool(block.get("frames") or block.get("history")) is {records_stacks()}
     """)
-    assert on_torch_2_0.guarded().status == 0
+    assert on_cuda.guarded().status == 0
+
+
+def test_no_method_of_tensor_is_replaced(on_cuda):
+    on_cuda.write("import torch; BEFORE = dict(vars(torch.Tensor))", "conftest.py")
+    on_cuda.write("""
+        import conftest, torch
+        def test_it():
+            torch.ones(1, device="cuda")
+            assert dict(vars(torch.Tensor)) == conftest.BEFORE
+    """)
+    assert on_cuda.guarded().status == 0
+
+
+def test_mocks_of_torch_cuda_switch_nothing_off(on_cuda):
+    on_cuda.write("""
+        import pytest, torch
+        from unittest import mock
+        KEPT = []
+        NAMES = "Stream", "current_stream", "default_stream", "current_device", "device", "stream", "memory_snapshot"
+
+        @pytest.fixture(scope="class")
+        def mocks():
+            with mock.patch.multiple(torch.cuda, **dict.fromkeys(NAMES, mock.DEFAULT)):
+                yield
+
+        class TestMocked:
+            def test_starts_cuda(self, mocks): torch.empty(1, device="cuda")
+            def test_leaks(self, mocks): KEPT.append(torch.empty(1, device="cuda"))
+
+        def test_leaves_stream(): torch.cuda.set_stream(torch.cuda.Stream())
+    """)
+    result = on_cuda.guarded()
+    assert result.verdicts == [("test_leaks", "fail", "cuda"), ("test_leaves_stream", "fail", "cuda")]
+    assert result.report["switched_off"] == {}
+
+
+def test_memory_is_said_to_be_unchecked_without_caching(on_cuda):
+    on_cuda.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    result = on_cuda.write(
+        "import torch\nKEPT = []\ndef test_it(): KEPT.append(torch.empty(1, device='cuda'))"
+    ).guarded()
+    assert "nothing found; device memory was not checked, because torch's caching allocator is off" in result.output
+
+
+def test_kept_graph_with_a_pool_is_a_note(on_cuda):
+    if torch_is_2_0():
+        pytest.skip("torch 2.0 does not tell a segment's pool")
+    on_cuda.write("""
+        import torch
+        KEPT = []
+
+        def capture():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                torch.empty(1 << 22, device="cuda")
+            return graph
+
+        def test_dropped(): capture()
+        def test_kept(): KEPT.append(capture())
+        def test_reset():
+            KEPT.append(capture())
+            KEPT[-1].reset()
+    """)
+    result = on_cuda.guarded("--torchguard-strict")
+    assert (result.status, result.verdicts) == (0, [("test_kept", "note", "cuda")])
+    assert (result.notes[0]["subject"], result.notes[0]["holder"]) == ("graph_pool", "test_it.KEPT[0]")
