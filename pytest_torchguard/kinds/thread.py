@@ -4,8 +4,10 @@ import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from pytest_torchguard.system.imports import MULTIPROCESSING
+from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.globs import name_glob
@@ -23,10 +25,12 @@ class LiveThread(Tracked):
     def __init__(self, thread: threading.Thread, creation: Creation) -> None:
         self._thread = weakref.ref(thread)
         self.creation = creation
+        #: True until its `start()` returns. A check may fall into that time, if another thread is the caller.
+        self.is_starting = True
 
     def alive(self) -> bool:
         thread = self._thread()
-        return thread is not None and threading.Thread.is_alive(thread)
+        return thread is not None and (self.is_starting or threading.Thread.is_alive(thread))
 
     def describe(self) -> Description:
         thread = self._thread()
@@ -55,17 +59,30 @@ class Threads(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
         # Timers and executors start their threads by this too (cpython Lib/threading.py, concurrent/futures/thread.py).
-        # Not after the start, because the new thread may create something at once.
-        context.patches.before("thread", threading.Thread, "start", self._starting)
+        context.patches.wrap(threading.Thread, "start", self._wrap_start)
         # An executor starts its threads for its first tasks, and a queue its feeder for the first item.
         context.ages.watch("thread", "concurrent.futures.thread", "ThreadPoolExecutor")
         for package in MULTIPROCESSING:
             context.ages.watch("thread", f"{package}.queues", "Queue")
 
-    def _starting(self, thread: threading.Thread, *args: object, **kwargs: object) -> None:
-        if thread not in self.context.thread_creations:
-            creation = self.context.thread_creations[thread] = self.context.creation()
-            self.context.add(LiveThread(thread, creation))
+    def _wrap_start(self, start: Call) -> Call:
+        def wrapper(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
+            # Not after the start, because the new thread may create something at once.
+            live = self.context.patches.notify("thread", self._starting, thread)
+            try:
+                return start(thread, *args, **kwargs)
+            finally:
+                if live:
+                    live.is_starting = False
+
+        return wrapper
+
+    def _starting(self, thread: threading.Thread) -> LiveThread | None:
+        if thread in self.context.thread_creations:
+            return None
+        creation = self.context.thread_creations[thread] = self.context.creation()
+        self.context.add(live := LiveThread(thread, creation))
+        return live
 
     def level(self) -> int:
         return len(unmocked.threads())
