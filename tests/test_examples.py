@@ -17,7 +17,7 @@ SUMMARIES = {
     "two_ranks": "3 tests guarded, no leaks",
     "cpu_and_cuda": "2 tests guarded, no leaks",
     "third_party_threads": "1 test guarded, 1 accepted finding (1 thread)",
-    "own_state": "2 tests guarded, 1 leak (1 state), 1 note (1 state)",
+    "own_state": "2 tests guarded, no leaks, 2 notes (2 state)",
     "ci_gate": "2 tests guarded, 1 accepted finding (1 fd)",
 }
 
@@ -41,7 +41,6 @@ def test_example(suite, name):
     shutil.copytree(EXAMPLES / name, suite.path, dirs_exist_ok=True)
     suite.setenv("GLOO_SOCKET_IFNAME", "lo")
     result = suite.plain(*arguments(name))
-    failures = ["test_train"] if name == "own_state" else []
-    assert (result.status, result.junit("failure")) == (len(failures), failures)
+    assert result.status == 0
     assert f"torchguard: {SUMMARIES[name]}\n" in result.output
     assert ("interpreter exit was clean" in result.output) == (sys.platform == "linux")

@@ -60,7 +60,7 @@ def _on_the_path(group: Group, shared: list[RawFrame], steps: Sequence[Step]) ->
         replaced = any(step.name in conditions_at(*each[:2]).replaced for each in group.main_part.creation.stack)
         if replaced or not (step.name or is_a(step.source, dict) or type(step.source) is LRU_CACHE):
             return None  # the next caller puts another object there, or into the next place of a list
-    # An object that was there before, such as a global executor, starts its threads for its first user.
+    # A cached executor starts its threads later, in a call that looks at no cache.
     methods = [frame for frame in shared if group.composite and frame[0] == group.composite.file]
     return (methods[-1], steps) if methods and all(function != "__init__" for _, _, function in methods) else None
 

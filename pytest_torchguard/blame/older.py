@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+import collections
+from collections.abc import Collection, Hashable, Iterator
 from types import CodeType, FunctionType
 
 from pytest_torchguard.blame.groups import Group
@@ -17,14 +18,11 @@ from pytest_torchguard.tracking.tracked import OwnerScope, PartType
 
 def makers_of_older(groups: list[Group], scope: OwnerScope, context: TrackerContext) -> dict[Group, OwnerScope]:
     """For each group that is such a part, the scope that has made the object."""
-    makers = {}
-    for group in groups:
-        whole = _whole(group, context)
-        if whole is None and not is_running_by_itself(group):
-            whole = object_that_made(group, scope, context)
-        if (maker := None if whole is None else context.ages.maker_of(whole)) and maker.comes_before(scope):
-            makers[group] = maker
-    return makers
+    wholes = {group: whole for group in groups if (whole := _whole(group, context)) is not None}
+    others = [group for group in groups if group not in wholes and not is_running_by_itself(group)]
+    wholes |= objects_that_made(others, scope, context)
+    makers = {group: context.ages.maker_of(whole) for group, whole in wholes.items()}
+    return {group: maker for group, maker in makers.items() if maker and maker.comes_before(scope)}
 
 
 def is_running_by_itself(group: Group) -> bool:
@@ -40,14 +38,19 @@ def _whole(group: Group, context: TrackerContext) -> object:
     return instance if group.composite.type.reusable or group.main_part.part_type is not PartType.PROCESS else None
 
 
-def object_that_made(group: Group, scope: OwnerScope, context: TrackerContext) -> object:
-    """An older object that has it as an attribute, and in whose own method it was made. None if there is none."""
-    stack = [frame for frame in group.main_part.creation.stack if not is_inside(frame, scope.code)]
-    called = {(file, function) for file, _, function in stack if function != "__init__"}
-    if not called:
-        return None
-    candidates = _older_with_method(scope, context, lambda code: (code.co_filename, code.co_name) in called)
-    return next((steps[0].source for steps in _parts(candidates, by_exact_handle([group], context))), None)
+def objects_that_made(groups: list[Group], scope: OwnerScope, context: TrackerContext) -> dict[Group, object]:
+    """For each group that an older object has as an attribute, and has made in a method of its own, that object."""
+    by_calls = collections.defaultdict(list)
+    for group in groups:
+        stack = (frame for frame in group.main_part.creation.stack if not is_inside(frame, scope.code))
+        by_calls[frozenset((file, function) for file, _, function in stack if function != "__init__")].append(group)
+    found: dict[Group, object] = {}
+    for calls, same in by_calls.items():
+        if calls and (candidates := _with_a_method_among(calls, list(context.ages.older_than(scope)))):
+            groups_of = by_exact_handle(same, context)
+            for handle, steps in _parts(candidates, groups_of):
+                found |= dict.fromkeys(groups_of[handle], steps[0].source)
+    return found
 
 
 def any_gained_a_native_object(scope: OwnerScope, context: TrackerContext) -> bool:
@@ -55,7 +58,7 @@ def any_gained_a_native_object(scope: OwnerScope, context: TrackerContext) -> bo
     known = context.ages.native_objects
     gained = [
         steps[-1].target
-        for steps in _parts(list(context.ages.older_than(scope)), {ANY_NATIVE_OBJECT})
+        for _, steps in _parts(list(context.ages.older_than(scope)), {ANY_NATIVE_OBJECT})
         if native_handle(steps[-1].target) not in known
         if any(steps[0].name in code.co_names for code in _methods(type(steps[0].source)) if code.co_name != "__init__")
     ]
@@ -63,25 +66,28 @@ def any_gained_a_native_object(scope: OwnerScope, context: TrackerContext) -> bo
     return bool(gained)
 
 
-def _older_with_method(scope: OwnerScope, context: TrackerContext, fits: Callable[[CodeType], bool]) -> list[object]:
-    older = list(context.ages.older_than(scope))
-    classes = {id(type(each)): type(each) for each in older}
-    fitting = {key for key, cls in classes.items() if any(map(fits, _methods(cls)))}
-    return [each for each in older if id(type(each)) in fitting]
+def _with_a_method_among(calls: Collection[tuple[str, str]], objects: list[object]) -> list[object]:
+    names, classes = {name for _, name in calls}, {id(type(each)): type(each) for each in objects}
+    fitting = {
+        key
+        for key, cls in classes.items()
+        if any((code.co_filename, code.co_name) in calls for code in _methods(cls, names))
+    }
+    return [each for each in objects if id(type(each)) in fitting]
 
 
-def _parts(objects: list[object], wanted: Collection[Hashable]) -> Iterator[list[Step]]:
+def _parts(objects: list[object], wanted: Collection[Hashable]) -> Iterator[tuple[Hashable, list[Step]]]:
     """The ways from them to what is wanted, but not through a list or a dict, which may grow with each call."""
     walk = Walk(wanted)
-    for _, item in walk.nearby(objects):
+    for handle, item in walk.nearby(objects):
         steps = list(follow(walk.chain_to(item)))
         if steps and all(step.name or not is_container(step.source) for step in steps):
-            yield steps
+            yield handle, steps
 
 
-def _methods(cls: type) -> Iterator[CodeType]:
-    """Also those behind a decorator or a property."""
-    for base in type.__dict__["__mro__"].__get__(cls):
-        for member in list(class_attributes(base).values()):
+def _methods(cls: type, names: set[str] | None = None) -> Iterator[CodeType]:
+    """All of them, or those with these names. Also those behind a decorator or a property."""
+    for members in map(class_attributes, type.__dict__["__mro__"].__get__(cls)):
+        for member in [members[name] for name in names or members if name in members]:
             inner = [member.fget] if type(member) is property else list(attributes(member).values())
             yield from (each.__code__ for each in (member, *inner) if type(each) is FunctionType)

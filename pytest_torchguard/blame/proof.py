@@ -12,7 +12,7 @@ from dataclasses import replace
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import SEQUENCES, by_exact_handle, chains_to, likely_places
 from pytest_torchguard.blame.leaks import Leak, joined
-from pytest_torchguard.blame.older import any_gained_a_native_object, is_running_by_itself, object_that_made
+from pytest_torchguard.blame.older import any_gained_a_native_object, is_running_by_itself, objects_that_made
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import is_handle
 from pytest_torchguard.heap.roots import Root
@@ -30,10 +30,10 @@ def prove(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list
     proven = []
     for leak in find_their_holders(leaks, context):
         if leak.held is not False:
-            proven.append(_unless_reused(_unless_an_older_objects(leak, scope, context), context))
+            proven.append(_unless_reused(leak, context))
         elif not leak.descriptions[0].expected_if_unheld:
             proven.append(replace(leak, note_reason=leak.descriptions[0].unheld_reason))
-    return _unless_in_an_older_store(proven, scope, context)
+    return _unless_in_an_older_store(_unless_an_older_objects(proven, scope, context), scope, context)
 
 
 def find_their_holders(leaks: list[Leak], context: TrackerContext) -> list[Leak]:
@@ -98,12 +98,11 @@ def _unless_reused(leak: Leak, context: TrackerContext) -> Leak:
     return leak
 
 
-def _unless_an_older_objects(leak: Leak, scope: OwnerScope, context: TrackerContext) -> Leak:
+def _unless_an_older_objects(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
     """It may be the one worker that the object keeps for all callers, or the test may have forgotten to stop it."""
-    if is_running_by_itself(leak.group) and not leak.note_reason:
-        if object_that_made(leak.group, scope, context) is not None:
-            return replace(leak, note_reason="an older object has started it, in a method of its own", fix=_IF_MEANT)
-    return leak
+    running = [leak.group for leak in leaks if is_running_by_itself(leak.group) and not leak.note_reason]
+    made, reason = objects_that_made(running, scope, context), "an older object has started it, in a method of its own"
+    return [replace(leak, note_reason=reason, fix=_IF_MEANT) if leak.group in made else leak for leak in leaks]
 
 
 def _unless_in_an_older_store(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:

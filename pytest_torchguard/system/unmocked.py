@@ -111,3 +111,4 @@ class OwnDescriptor:
     def close(self) -> None:
         if self.size() is not None:
             unmocked.close(self.fd)
+        self._identity = None  # someone else may open the same file under this number

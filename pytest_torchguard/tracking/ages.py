@@ -20,6 +20,7 @@ from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope
 
 #: How far from a module's globals its objects are noted, and how many items of each container.
 _DEPTH, _WIDTH = 4, 100
+_REDUCTIONS = "torch.multiprocessing.reductions"
 _NOTHING_TO_NOTE = frozenset(map(id, (FunctionType, ModuleType, str, bytes, int, float, bool, type(None))))
 
 
@@ -60,13 +61,13 @@ class Ages:
         """All that exists now is older than any test."""
         for module in list(sys.modules.values()):
             self._note_globals(module)
-        if "torch" in sys.modules:
+        if _REDUCTIONS in sys.modules:
             self._note_storages(gc.get_objects())
 
     def note_import(self, name: str) -> None:
         """A test has set this import off, and it has just ended."""
         objects = self._note_globals(sys.modules.get(name))
-        if objects and "torch.multiprocessing.reductions" in sys.modules:
+        if objects and _REDUCTIONS in sys.modules:
             self._note_storages(objects)
 
     def _note_globals(self, module: object) -> list[object]:
@@ -88,7 +89,7 @@ class Ages:
         return list(met.values())
 
     def _note_storages(self, objects: list[object]) -> None:
-        weak = sys.modules["torch.multiprocessing.reductions"].StorageWeakRef
+        weak = sys.modules[_REDUCTIONS].StorageWeakRef
         self._storages |= {storage._cdata: weak(storage) for storage in all_storages(objects)}
 
     def maker_of(self, instance: object) -> OwnerScope | None:

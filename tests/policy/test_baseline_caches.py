@@ -17,7 +17,7 @@ HELPERS = """
 
     KEPT, BY_NAME, LOOKED_UP, TRIED, GOTTEN, BY_PID, MAYBE = [], {}, {}, {}, {}, {}, []
     LAZY = NUMBER = LATEST = CURRENT = MADE_EXECUTOR = None
-    STARTED, OPTIONS, EXECUTOR = False, SimpleNamespace(quiet=False, logs=[]), ThreadPoolExecutor(1)
+    STARTED, OPTIONS = False, SimpleNamespace(quiet=False, logs=[])
     DEFAULTS = collections.defaultdict(lambda: file())
     Split = enum.Enum("Split", "TRAIN TEST")
 
@@ -149,7 +149,6 @@ CACHES = [
     "Store.shared()",
     "STORE.index",
     "STORE.log()",
-    "EXECUTOR.submit(int).result()",
     "lazy_executor()",
 ]
 #: What an old test does, and what a new one does.

@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -107,6 +108,26 @@ def test_cycle_that_python_collects_before_the_user():
     del cycle
     allocate_until_python_collects()
     gc.collect()
+
+
+def test_dropped_pool():
+    FORK.Pool(1)
+
+
+def test_executor_in_a_cycle():
+    cycle = [ProcessPoolExecutor(1, FORK)]
+    cycle.append(cycle)
+    cycle[0].submit(int).result()  # expect warn process
+
+
+def test_manager_in_a_cycle():
+    cycle = [FORK.Manager()]  # expect warn process
+    cycle.append(cycle)
+
+
+def test_no_python_callback_could_swallow_a_signal_during_a_collection():
+    with FORK.Pool(1):
+        assert not any(hasattr(callback, "__code__") for callback in gc.callbacks)
 
 
 def test_stopped_pool_in_a_cycle():

@@ -5,12 +5,14 @@ Python's automatic collection and a check's own give the same finding, since cha
 
 from __future__ import annotations
 
+import collections
 import gc
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_torchguard.model import counted
+from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
@@ -25,15 +27,16 @@ class _Workers:
     creation: Creation
     #: Calls back when their object dies, but only while someone keeps it.
     watch: weakref.ref[Any]
+    command: str
     began: int = field(default_factory=next_moment)
-    pids: list[int] = field(default_factory=list)
-    command: str = ""
+    stopped_by_collection: set[int] = field(default_factory=set)
 
 
 class Collected(Tracked):
     holdable = False
 
-    def __init__(self, workers: _Workers, context: TrackerContext, *, by_user: bool) -> None:
+    def __init__(self, workers: _Workers, count: int, context: TrackerContext, *, by_user: bool) -> None:
+        self._count = count
         self._workers = workers
         self._context = context
         #: Whether the user's own `gc.collect()` has stopped them, or would have done.
@@ -50,7 +53,7 @@ class Collected(Tracked):
         return Description(
             workers.command,
             whole.subject,
-            summary=f"{counted(len(workers.pids), whole.process_noun)} ran on until a garbage collection",
+            summary=f"{counted(self._count, whole.process_noun)} ran on until a garbage collection",
             warn_reason=f"the {whole.title} was in a reference cycle, and has gone by now",
             note_reason="it was in a reference cycle, and your own gc.collect() stops it" if self.by_user else "",
             fix=f"Break the cycle, or let go of it by hand. {whole.fix}",
@@ -63,52 +66,65 @@ class Collected(Tracked):
 class Cycles:
     def __init__(self, context: TrackerContext) -> None:
         self._context = context
-        self._watched: dict[Composite, _Workers] = {}
+        #: By pid, until each is waited for.
+        self._watched: dict[int, _Workers] = {}
         self._found: weakref.WeakSet[Collected] = weakref.WeakSet()
-        #: While a collection runs: its thread, and what had not been stopped when it began.
-        self._collection: tuple[int, list[_Workers]] | None = None
         self._users_calls = 0
+        # The collector calls `callback(phase, info)`, and this one moves the phase to the end. It must not be Python
+        # code: a signal that came during a collection would raise in it, and Ctrl-C or a timeout would be ignored.
+        self._phases = collections.OrderedDict.fromkeys(("start", "stop"))
+        self._callback: Any = self._phases.move_to_end
         # Nothing else tells a call of it from an automatic collection (cpython Modules/gcmodule.c).
         context.patches.wrap(gc, "collect", self._wrap_collect)
+        context.processes.process_ended.add("process", self._ended)
         context.cleanups.callback(self._stop_listening)
 
     def watch(self, pid: int, creation: Creation) -> None:
-        composite, notify = creation.composite, self._context.patches.notify
+        composite, context = creation.composite, self._context
         if composite is None or not composite.type.process_noun:
             return
-        if composite not in self._watched:
-            watch = weakref.ref(composite.ref(), lambda ref: notify("process", self._died, composite))
-            self._watched[composite] = _Workers(composite, creation, watch)
-        self._watched[composite].pids.append(pid)
-        if self._on_collection not in gc.callbacks:
-            gc.callbacks.append(self._on_collection)
+        workers = next((each for each in list(self._watched.values()) if each.composite is composite), None)
+        if workers is None:
+            watch = weakref.ref(composite.ref(), lambda ref: context.patches.notify("process", self._died, composite))
+            workers = _Workers(composite, creation, watch, context.system.command(pid))
+        self._watched[pid] = workers
+        if self._callback not in gc.callbacks:
+            gc.callbacks.append(self._callback)
 
     def forget_finished(self) -> None:
-        for composite in [each for each, workers in list(self._watched.items()) if not workers.creation.scope.open]:
-            self._watched.pop(composite, None)
+        for pid in [pid for pid, workers in list(self._watched.items()) if not workers.creation.scope.open]:
+            self._watched.pop(pid, None)
         if not self._watched:
             self._stop_listening()
 
     def _stop_listening(self) -> None:
-        if self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)
+        self._phases.move_to_end("stop")
 
-    def _on_collection(self, phase: str, info: object) -> None:
-        self._collection = self._context.patches.notify("process", self._running) if phase == "start" else None
+    def _is_collecting(self) -> bool:
+        # If another thread drops an object while a check collects, it was no garbage.
+        in_other_thread = self._context.checking and unmocked.get_ident() != self._context.test_thread
+        return next(reversed(self._phases)) == "start" and not in_other_thread
 
-    def _running(self) -> tuple[int, list[_Workers]]:
-        running = [workers for workers in list(self._watched.values()) if workers.composite.running()]
-        for workers in running:
-            workers.command = workers.command or self._context.system.command(workers.pids[0])
-        return unmocked.get_ident(), running
+    def _ended(self, pid: int, status: int) -> None:
+        # A Pool's own callback comes before ours, and stops its workers.
+        if pid in self._watched and self._is_collecting() and self._watched[pid].composite.ref() is None:
+            self._watched[pid].stopped_by_collection.add(pid)
+        else:
+            self._watched.pop(pid, None)
 
     def _died(self, composite: Composite) -> None:
-        workers, (thread, running) = self._watched.pop(composite, None), self._collection or (None, [])
-        # If another thread drops it just now, it was no garbage.
-        if workers and workers in running and thread == unmocked.get_ident():
-            found = Collected(workers, self._context, by_user=self._users_calls > 0)
+        own = {pid: workers for pid, workers in list(self._watched.items()) if workers.composite is composite}
+        for pid in own:
+            self._watched.pop(pid, None)
+        if self._is_collecting() and (ran_on := [pid for pid, each in own.items() if self._ran_on(pid, each)]):
+            found = Collected(own[ran_on[0]], len(ran_on), self._context, by_user=self._users_calls > 0)
             self._found.add(found)
             self._context.add(found)
+
+    def _ran_on(self, pid: int, workers: _Workers) -> bool:
+        return pid in workers.stopped_by_collection or is_running(self._context.system, pid)
 
     def _wrap_collect(self, collect: Call) -> Call:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
