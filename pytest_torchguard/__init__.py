@@ -1,6 +1,8 @@
 """Fail the PyTorch test that leaks, or that breaks interpreter exit.
 
 The engine is `blame/scopes.py` and `blame/check.py`. Start reading there.
+
+A replay imports this package before pytest does, which would warn of that without the word PYTEST_DONT_REWRITE.
 """
 
 TYPE_CHECKING = False  # `typing` is slow to import, and the watcher must start its signal detector first

@@ -52,9 +52,9 @@ def read_environment() -> None:
         remember(name, value)
 
 
-def known_secrets() -> list[str]:
-    """For the watcher, whose environment lacks what a conftest has set."""
-    return list(_known)
+def later_secrets() -> list[str]:
+    """Those that the watcher's own environment lacks, because a conftest or a test has set them."""
+    return list(_known - _at_start)
 
 
 def add_secrets(secrets: Iterable[str]) -> None:
@@ -78,3 +78,4 @@ def masked(text: str) -> str:
 
 
 read_environment()
+_at_start = frozenset(_known)

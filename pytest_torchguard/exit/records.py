@@ -12,7 +12,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_torchguard.masking import known_secrets
+from pytest_torchguard.masking import later_secrets
 from pytest_torchguard.model import Frame, Owner, ProcessEnd, Run, TestRecord
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.system.log import Mailbox
@@ -49,7 +49,7 @@ class ExitManifest:
     #: The ids of objects that already have a finding, and the files that implement them.
     reported: set[int | str] = field(default_factory=set)
     #: What to mask in its output.
-    secrets: list[str] = field(default_factory=known_secrets)
+    secrets: list[str] = field(default_factory=later_secrets)
 
 
 class FinishedRun(NamedTuple):

@@ -44,13 +44,13 @@ class Originals:
     def restore(self) -> list[str]:
         """Call it once all the replay's processes have ended. Returns the errors, after which the copies stay."""
         originals, errors = sorted(self._first_of_each_path()), []
-        put_back = functools.partial(_put_back, being_written=functools.cache(_files_being_written))
-        steps: list[tuple[Callable[[_Original], None], _Original]] = [(_remove_new, each) for each in originals[::-1]]
-        for step, original in steps + [(put_back, each) for each in originals]:
-            try:
-                step(original)
-            except OSError as error:
-                errors.append(f"{original.path}: {error.strerror}")
+        being_written = functools.cache(_files_being_written)
+        for step, in_order in (_remove_new, originals[::-1]), (_put_back, originals):
+            for original in in_order:
+                try:
+                    step(original, being_written)
+                except OSError as error:
+                    errors.append(f"{original.path}: {error.strerror}")
         if not errors:
             shutil.rmtree(self.folder)
         return errors
@@ -65,11 +65,13 @@ class Originals:
             yield from [each for each in of_path if was_lost or not each.only_if_lost][:1]
 
 
-def _remove_new(original: _Original) -> None:
+def _remove_new(original: _Original, being_written: Callable[[], set[str]]) -> None:
     """What stands where there was nothing, or something of another type."""
     now = stamp(original.path)
     if now is None or (original.stamp and stat.S_IFMT(original.stamp[0]) == stat.S_IFMT(now[0])):
         return
+    if original.stamp is None and original.path in being_written():
+        return  # another process uses it, as with a database's log
     try:
         (os.rmdir if stat.S_ISDIR(now[0]) else os.unlink)(original.path)
     except OSError as error:
@@ -94,10 +96,17 @@ def _put_back(original: _Original, being_written: Callable[[], set[str]]) -> Non
     elif now[2] >= size and path in being_written():
         return  # a log that others write to, such as the one that the run's output goes to
     elif now[2:] != before[2:]:
-        os.chmod(path, stat.S_IMODE(mode) | stat.S_IWUSR)
+        _set_mode(path, now[0] | stat.S_IWUSR)
         shutil.copyfile(original.backup, path)  # in place, because someone may have it open
-    os.chmod(path, stat.S_IMODE(mode))
-    os.utime(path, ns=(changed, changed))
+    _set_mode(path, mode)
+    if stat.S_ISREG(mode):
+        with contextlib.suppress(PermissionError):  # it is another user's
+            os.utime(path, ns=(changed, changed))
+
+
+def _set_mode(path: str, mode: int) -> None:
+    if os.stat(path).st_mode != mode:
+        os.chmod(path, stat.S_IMODE(mode))
 
 
 def _files_being_written() -> set[str]:

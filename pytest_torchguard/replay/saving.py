@@ -92,9 +92,8 @@ class _Originals:
             for path in _tree(old):
                 self._save(path)
                 self._save(new + path.removeprefix(old), linked=True)
-        elif event == "sqlite3.connect" and (database := _name(args[0])):
-            for suffix in "", "-wal", "-shm", "-journal":
-                self._touches(_WRITES, database + suffix)
+        elif event == "sqlite3.connect":
+            self._database(_os.fsdecode(args[0]) if _name(args[0]) else "")
         elif event in ("os.system", "subprocess.Popen"):
             self._command(*((args[0], None) if event == "os.system" else args[1:3]))
         elif event == "import":
@@ -106,6 +105,11 @@ class _Originals:
         # The others fail, and change nothing.
         if path and (action == _WRITES or (stamp(path) is None) == (action == _MAKES)):
             self._save(path, linked=action == _REMOVES)
+
+    def _database(self, name: str) -> None:
+        path, _, options = name.removeprefix("file:").partition("?") if name.startswith("file:") else (name, "", "")
+        for suffix in ("", "-wal", "-shm", "-journal") if path and "mode=ro" not in options else ():
+            self._touches(_WRITES, path + suffix)
 
     def _command(self, command: Any, cwd: object) -> None:
         """We can't hear another program's calls. In case it deletes the run's files, those that it names are saved."""
@@ -189,6 +193,9 @@ def _link(path: str, backup: str) -> bool:
 
 
 def _copy(path: str, backup: str) -> None:
+    disk = _os.statvfs(backup.rpartition("/")[0])
+    if _os.stat(path).st_size > disk.f_bavail * disk.f_frsize / 2:
+        raise OSError(f"the temporary folder has too little room for a copy of {path}")
     source = _os.open(path, _os.O_RDONLY)
     try:
         copy = _os.open(backup, _os.O_WRONLY | _os.O_CREAT | _os.O_EXCL, 0o600)

@@ -73,11 +73,10 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
     info: RunInfo | None = mailbox.last("info")
     finished: FinishedRun | None = mailbox.last("run")
     workers = mailbox.inner()
-    lacks_records = not (
-        finished and outcome.manifest and all(each.last("manifest") and each.last("end") for each in workers)
-    )
-    if lacks_records and mailbox.has("unconfigured") and not all(each.is_whole() for each in (mailbox, *workers)):
-        return _report_without_records(outcome.end.status, info, finished, workers)
+    if mailbox.has("unconfigured") and not all(each.is_whole() for each in (mailbox, *workers)):
+        workers_ended = all(each.last("manifest") and each.last("end") for each in workers)
+        if not (finished and outcome.manifest and workers_ended):
+            return _report_without_records(outcome.end.status, info, finished, workers)
     if info is None:
         return outcome.end.status
     os.chdir(info.cwd)
@@ -96,9 +95,9 @@ def _report_without_records(
 ) -> int:
     """pytest has written its own reports. Of the exits, only a crash is still known."""
     say(f"torchguard: interpreter exit was not judged in full: {RECORDS_LOST}")
-    crashed = status < 0 or any(each.has("crashed at exit") for each in workers)
-    if crashed:
-        say(f"torchguard: interpreter exit was bad: {f'pytest {ending(status)}' if status < 0 else 'a worker crashed'}")
+    if crashed := status < 0 or any(each.has("crashed at exit") for each in workers):
+        what = f"pytest {ending(status)}" if status < 0 else "an xdist worker crashed"
+        say(f"torchguard: interpreter exit was bad: {what}")
     if info and finished:
         finished.run.faults["exit"], finished.run.exit = Fault(RECORDS_LOST), "bad" if crashed else "unwatched"
         write_reports(finished.run, info.settings)

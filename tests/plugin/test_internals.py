@@ -35,6 +35,17 @@ def test_fixture_internals(request):
     assert isinstance(definition, internals.FixtureDef)
     assert callable(definition.finish)
     assert "held" in internals.fixtures_used(request.node)
+    assert internals.fixture_behind(request.node, "held") is definition
+    assert callable(request.session._setupstate.teardown_exact)
+
+
+def test_expected_errors_are_heard():
+    patches, heard = Patches(Faults()), []
+    internals.watch_expected_errors(patches, lambda *args: heard.append(True))
+    with pytest.raises(KeyError):
+        {}["missing"]
+    patches.undo()
+    assert heard
 
 
 class TestInstance:

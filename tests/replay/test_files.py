@@ -1,5 +1,6 @@
 """A replay leaves the run's files as they were, and undoes nothing that it did not do itself."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -59,6 +60,7 @@ def replay(code, folder, meanwhile=lambda: None):
         "os.remove('latest'); os.symlink('report.csv', 'latest'); os.link('report.csv', 'twin')",
         "shutil.copytree('out', 'copy'); shutil.copy('report.csv', 'out/model.bin')",
         "sqlite3.connect('runs.db').executescript('pragma journal_mode=wal; create table t(x)')",
+        "sqlite3.connect('file:runs.db?mode=rwc', uri=True).execute('create table t(x)')",
         "subprocess.run([sys.executable, '-c', 'open(\"report.csv\", \"w\")'])",
         "os.fork() and os.wait() or open('report.csv', 'w')",
         "os.system('rm -rf out/*'); open('out/model.bin', 'w')",
@@ -93,6 +95,12 @@ def test_log_that_another_process_writes_to_stays(project):
     assert (project / "report.csv").read_text() == "the run's report.csv and more\n"
 
 
+def test_new_file_that_another_process_writes_to_stays(project):
+    with contextlib.ExitStack() as stack:
+        replay("open('new.log', 'a')", project, lambda: stack.enter_context(open(project / "new.log", "a")))
+    assert (project / "new.log").exists()
+
+
 def test_file_that_cannot_be_saved_is_not_changed(project):
     code = """
         import resource
@@ -125,7 +133,7 @@ def test_reports_and_checkpoints_of_a_run_with_a_bad_exit(suite, flags):
 
         def test_culprit(): {ABORT_AT_EXIT}
     """)
-    python, *command = suite.pytest_command("--torchguard")
+    python, *command = suite.pytest_command("--torchguard", "-Werror")
     output = suite.command(python, *flags, *command).output
     assert "2 passed" in output
     assert output.endswith("interpreter exit FAILED: test_it.py::test_culprit\n")
