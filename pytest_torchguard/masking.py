@@ -54,6 +54,7 @@ def read_environment() -> None:
 
 def later_secrets() -> list[str]:
     """Those that the watcher's own environment lacks, because a conftest or a test has set them."""
+    read_environment()
     return list(_known - _at_start)
 
 

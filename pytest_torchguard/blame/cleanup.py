@@ -90,6 +90,8 @@ class _CleanUp:
                 self._attempt(group, part.release, [part])
 
     def _a_thread_holds(self, group: Group) -> bool:
+        if any(part.part_type is PartType.THREAD for part in self._left_of(group)):
+            return True
         variables = [root.value for root in thread_locals(self._context.sources)]
         return bool(held_by(variables, [group], self._context))
 

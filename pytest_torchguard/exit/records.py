@@ -12,7 +12,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_torchguard.masking import later_secrets
+from pytest_torchguard.masking import add_secrets, later_secrets
 from pytest_torchguard.model import Frame, Owner, ProcessEnd, Run, TestRecord
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.system.log import Mailbox
@@ -80,6 +80,9 @@ class Outcome:
     #: What it wrote there while it exited. None if that could not be recorded.
     stderr: str | None
     errors: list[IgnoredError]
+
+    def __post_init__(self) -> None:
+        add_secrets(self.manifest.secrets if self.manifest else ())
 
     @classmethod
     def read(cls, end: ProcessEnd, mailbox: Mailbox) -> Outcome:

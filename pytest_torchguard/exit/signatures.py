@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_torchguard.exit.records import Evidence, ExitManifest, IgnoredError, Outcome
-from pytest_torchguard.masking import add_secrets
 from pytest_torchguard.model import ONLY_A_NOTE, Finding, Owner, Resource, Severity, ending
 from pytest_torchguard.system.source_files import RawFrame, SourceFiles
 
@@ -114,7 +113,6 @@ def symptoms(outcome: Outcome, sources: SourceFiles) -> list[Symptom]:
     manifest = outcome.manifest
     if manifest is None or outcome.end.interrupted:
         return []
-    add_secrets(manifest.secrets)
     found = [*_ending(outcome, manifest), *_ignored_errors(outcome, manifest, sources)]
     if not found and outcome.end.seconds > _SLOW_SECONDS:
         found.append(Symptom(SLOW, f"interpreter exit took {outcome.end.seconds:.0f} s", (SLOW.name,)))

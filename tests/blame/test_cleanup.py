@@ -103,3 +103,21 @@ def test_a_call_that_hangs_is_given_up():
     with pytest.raises(NotReleased, match="had not finished"):
         within_time_limit(hang.wait, 0.01)
     hang.set()
+
+
+def test_files_of_an_object_whose_thread_runs_on_stay_open(suite):
+    writer = """
+        import atexit, threading
+
+        class EventFileWriter:
+            def __init__(self):
+                self.file = open("events", "w")
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+                atexit.register(self.file.flush)
+    """
+    suite.write(writer, "board/event_file_writer.py")
+    result = suite.write("from board.event_file_writer import *\ndef test_it(): EventFileWriter()").guarded(
+        "--torchguard-cleanup"
+    )
+    assert result.verdicts == [("test_it", "fail", "thread")]
+    assert "undone" not in result.findings[0]["details"]
