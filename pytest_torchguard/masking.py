@@ -5,6 +5,7 @@ A secret is the password in a URL, or the value of a variable or flag whose name
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -37,6 +38,7 @@ def _is_secret(name: str) -> bool:
     return words[-1] not in _PLACES and (says_so or name == "KEY" or any(word in _LATER_WORDS for word in words[1:]))
 
 
+@functools.lru_cache(4096)  # each finding has the whole environment read again
 def remember(name: str, value: str) -> None:
     """Mask this variable's value from now on, if it is a secret. A test may remove the variable before its check."""
     secrets = [value.strip()] if _is_secret(name) else []

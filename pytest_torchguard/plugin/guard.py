@@ -25,7 +25,7 @@ from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
 from pytest_torchguard.plugin.references import PytestReferences, SubtestParameters, Tracebacks
 from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
 from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
-from pytest_torchguard.plugin.stopping import stop_well_after
+from pytest_torchguard.plugin.stopping import LastTeardown
 from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
@@ -84,6 +84,7 @@ class Guard:
         self._tracebacks = Tracebacks()
         self._gate = ReportGate(config)
         self._reports = ReportWriter(policy, self._faults)
+        self._last_teardown = LastTeardown()
         self._subtests = SubtestParameters()
         if hasattr(config.hook, "pytest_timeout_set_timer"):
             scopes.context.clock = Timeouts()
@@ -174,7 +175,7 @@ class Guard:
             vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
         if any(map(self.policy.fails, findings)):
-            stop_well_after(test.item)
+            self._last_teardown.finding_has_failed(test.item)
 
     def _levels(self) -> dict[str, int]:
         """The live total of each kind that the timeline shows."""

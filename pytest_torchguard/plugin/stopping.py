@@ -13,22 +13,21 @@ import pytest
 from pytest_torchguard.plugin.internals import tear_down_everything
 
 
-def stop_well_after(item: pytest.Item) -> None:
-    """Call this when a finding has failed one of the test's reports."""
-    item.config.pluginmanager.register(_LastTeardown(item))
+class LastTeardown:
+    def __init__(self) -> None:
+        self._item: pytest.Item | None = None
 
-
-class _LastTeardown:
-    def __init__(self, item: pytest.Item) -> None:
+    def finding_has_failed(self, item: pytest.Item) -> None:
         self._item = item
+        if not item.config.pluginmanager.is_registered(self):  # not sooner, because a clean run needs no such hook
+            item.config.pluginmanager.register(self)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logfinish(self) -> None:
-        item, plugins = self._item, self._item.config.pluginmanager
-        plugins.unregister(self)
-        if not (item.session.shouldfail or item.session.shouldstop):
+        item, self._item = self._item, None
+        if item is None or not (item.session.shouldfail or item.session.shouldstop):
             return
-        capture = plugins.get_plugin("capturemanager")
+        capture = item.config.pluginmanager.get_plugin("capturemanager")
         with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
             ends_the_run = KeyboardInterrupt, pytest.exit.Exception
             call = pytest.CallInfo.from_call(lambda: tear_down_everything(item.session), "teardown", ends_the_run)
