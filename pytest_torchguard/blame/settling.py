@@ -87,8 +87,9 @@ class Settling:
                 break
             unmocked.sleep(pause)
             pause, waited = min(2 * pause, 0.02), True
-        # A process may have become a zombie meanwhile, or a save a broken file.
-        return self._remaining(leaks, anew=True) if waited else leaks, may_end
+        # A save may have become a broken file meanwhile. A process may have become a zombie even before the wait.
+        anew = waited or any(leak.group.main_part.part_type is PartType.PROCESS for leak in leaks)
+        return self._remaining(leaks, anew=True) if anew else leaks, may_end
 
     def _worth_waiting_for(self, leaks: list[Leak]) -> set[Tracked]:
         context = self._context
