@@ -100,7 +100,8 @@ def own_locals(sources: SourceFiles) -> list[Root]:
 
 
 def signal_handlers() -> list[Root]:
-    handlers = ((number.name, signal.getsignal(number)) for number in signal.Signals)
+    # On Windows, `Signals` also has console events, which can have no handler.
+    handlers = ((number.name, signal.getsignal(number)) for number in signal.Signals if "SIG" in number.name)
     return [Root("", f"signal.getsignal(signal.{name})", handler) for name, handler in handlers if callable(handler)]
 
 
