@@ -113,7 +113,7 @@ class ProcessEvents:
             self._imports.when_loaded(_CHECK, f"{package}.process", patch)
 
     def _patch_process_polls(self) -> None:
-        def polled(status: int | None, popen: Any, *args: object) -> None:
+        def polled(status: int | None, popen: Any, *args: object, **kwargs: object) -> None:
             if status is not None:
                 self.process_ended.tell(popen.pid, status)
 
@@ -121,6 +121,7 @@ class ProcessEvents:
         for package in MULTIPROCESSING:
             for start_method in "fork", "forkserver":
                 self._after(f"{package}.popen_{start_method}", "Popen.poll", polled)
+            self._after(f"{package}.popen_spawn_win32", "Popen.wait", polled)  # its `poll` calls this
 
     def _patch_waits(self) -> None:
         def waited(result: tuple[int, int], *args: object) -> None:

@@ -46,6 +46,11 @@ class OnDisk(Tracked):
         self.path = path
         self.creation = creation
 
+    @property
+    def name(self) -> str:
+        """With forward slashes, so that a rule reads the same on every system."""
+        return self.path.replace(os.sep, "/")
+
     def alive(self) -> bool:
         return exists(self.path)
 
@@ -75,7 +80,7 @@ class Checkpoint(OnDisk):
         label = self.path.removeprefix(self._here)
         state = "left in the working folder"
         return Description(
-            self.path,
+            self.name,
             "checkpoint_left",
             "checkpoint",
             state,
@@ -97,7 +102,7 @@ class Temporary(OnDisk):
 
     def describe(self) -> Description:
         size = self.weight()
-        return Description(self.path, "temporary", self.noun, "left", self.path, size=size, note_reason=_WHY_A_NOTE)
+        return Description(self.name, "temporary", self.noun, "left", self.path, size=size, note_reason=_WHY_A_NOTE)
 
 
 class PrivateFolder(Temporary):
