@@ -84,7 +84,7 @@ class _Originals:
 
     def _before(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and args[2] & (_os.O_WRONLY | _os.O_RDWR | _os.O_CREAT | _os.O_TRUNC):
-            self._touches(_WRITES if args[2] & _os.O_CREAT else _CHANGES, args[0])
+            self._touches(_MAKES if args[2] & _os.O_EXCL else _WRITES if args[2] & _os.O_CREAT else _CHANGES, args[0])
         elif event in _EVENTS:
             action, place, dir_fd = _EVENTS[event]
             self._touches(action, args[place], -1 if dir_fd is None else args[dir_fd])

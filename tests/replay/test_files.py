@@ -82,6 +82,8 @@ def test_what_the_user_did_meanwhile_stays(project):
     code = """
         open('report.csv').read(); os.mkdir('made'); os.system('cat out/model.bin')
         pathlib.Path('missing').unlink(missing_ok=True)
+        try: open('report.csv', 'x')
+        except FileExistsError: pass
     """
     replay(code, project, edit)
     assert [(project / name).read_text() for name in ("report.csv", "made/mine", "out/model.bin", "missing")] == [
