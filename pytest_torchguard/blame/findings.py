@@ -26,7 +26,7 @@ class Reported(NamedTuple):
     finding: Finding
     #: What it is about.
     groups: list[Group]
-    #: False if it is a note by itself, whatever a rule makes of it.
+    #: False if any of it is a note by itself, whatever a rule makes of it.
     is_proven: bool = True
 
     @property
@@ -50,7 +50,8 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -
         if not (first.is_allowed or first.was_on_self):
             finding = context.faults.attempt(_HOLDER_SEARCH, finding, _with_holders, finding, same, scope, context)
         finding = first.ruling.applied_to(finding) if first.ruling else finding
-        reported.append(Reported(finding, [leak.group for leak in same], _verdict(first)[0] != "note"))
+        is_proven = all(_verdict(leak)[0] != "note" for leak in same)  # a rule can make a note look like its neighbour
+        reported.append(Reported(finding, [leak.group for leak in same], is_proven))
     return reported
 
 

@@ -324,3 +324,14 @@ def test_the_engine_names_no_kind():
     files = [file for package in (blame, children) for file in Path(package.__file__).parent.rglob("*.py")]
     mention = re.compile(rf"""["']({"|".join(KINDS)})["']|pytest_torchguard\.kinds\.""")
     assert [(file.name, found[0]) for file in files for found in mention.finditer(file.read_text())] == []
+
+
+def test_finding_is_unproven_if_a_rule_has_joined_a_note_to_it(scopes):
+    class Doubtful(LiveLease):
+        def describe(self):
+            return super().describe()._replace(note_reason="it may be another's")
+
+    with scopes.running(scope := OwnerScope(TEST, guarded=True)):
+        leases = [Lease(tracked=each) for each in (LiveLease, Doubtful)]
+    [reported] = check(scopes, scope, CheckOptions(RuleSet("", fail=(Rule("lease"),)), grace=0))
+    assert (len(reported.parts), reported.is_proven) == (len(leases), False)
