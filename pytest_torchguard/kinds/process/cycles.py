@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_torchguard.model import counted
-from pytest_torchguard.system.backend import is_running
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
@@ -29,14 +28,14 @@ class _Workers:
     watch: weakref.ref[Any]
     command: str
     began: int = field(default_factory=next_moment)
-    stopped_by_collection: set[int] = field(default_factory=set)
+    #: The pids of those that outlived their object.
+    ran_on: set[int] = field(default_factory=set)
 
 
 class Collected(Tracked):
     holdable = False
 
-    def __init__(self, workers: _Workers, count: int, context: TrackerContext, *, by_user: bool) -> None:
-        self._count = count
+    def __init__(self, workers: _Workers, context: TrackerContext, *, by_user: bool) -> None:
         self._workers = workers
         self._context = context
         #: Whether the user's own `gc.collect()` has stopped them, or would have done.
@@ -45,15 +44,16 @@ class Collected(Tracked):
         self.creation = Creation(workers.creation.scope, workers.creation.stack, workers.composite)
 
     def alive(self) -> bool:
+        workers = self._workers
         # After an error the cycle is its traceback's, and not the test's fault.
-        return not self._workers.composite.reported and self._context.last_error < self._workers.began
+        return bool(workers.ran_on) and not workers.composite.reported and self._context.last_error < workers.began
 
     def describe(self) -> Description:
         workers, whole = self._workers, self._workers.composite.type
         return Description(
             workers.command,
             whole.subject,
-            summary=f"{counted(self._count, whole.process_noun)} ran on until a garbage collection",
+            summary=f"{counted(len(workers.ran_on), whole.process_noun)} ran on until a garbage collection",
             warn_reason=f"the {whole.title} was in a reference cycle, and has gone by now",
             note_reason="it was in a reference cycle, and your own gc.collect() stops it" if self.by_user else "",
             fix=f"Break the cycle, or let go of it by hand. {whole.fix}",
@@ -108,23 +108,22 @@ class Cycles:
         return next(reversed(self._phases)) == "start" and not in_other_thread
 
     def _ended(self, pid: int, status: int) -> None:
-        # A Pool's own callback comes before ours, and stops its workers.
-        if pid in self._watched and self._is_collecting() and self._watched[pid].composite.ref() is None:
-            self._watched[pid].stopped_by_collection.add(pid)
+        # The object's own callback comes before ours. A Pool's stops its workers, and an executor's has a thread do it.
+        if (workers := self._watched.get(pid)) and workers.composite.ref() is None:
+            workers.ran_on.add(pid)
         else:
             self._watched.pop(pid, None)
 
     def _died(self, composite: Composite) -> None:
         own = {pid: workers for pid, workers in list(self._watched.items()) if workers.composite is composite}
-        for pid in own:
-            self._watched.pop(pid, None)
-        if self._is_collecting() and (ran_on := [pid for pid, each in own.items() if self._ran_on(pid, each)]):
-            found = Collected(own[ran_on[0]], len(ran_on), self._context, by_user=self._users_calls > 0)
-            self._found.add(found)
+        if own and self._is_collecting():
+            workers = next(iter(own.values()))
+            workers.ran_on.update([pid for pid in own if self._context.system.process(pid)])
+            self._found.add(found := Collected(workers, self._context, by_user=self._users_calls > 0))
             self._context.add(found)
-
-    def _ran_on(self, pid: int, workers: _Workers) -> bool:
-        return pid in workers.stopped_by_collection or is_running(self._context.system, pid)
+        else:
+            for pid in own:
+                self._watched.pop(pid, None)
 
     def _wrap_collect(self, collect: Call) -> Call:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
