@@ -1,13 +1,12 @@
 """Collecting garbage, and telling when a full collection can't release a leak. It is most of what a leak costs."""
 
 import gc
-import sys
 import weakref
 
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import by_exact_handle
 from pytest_torchguard.heap import roots
-from pytest_torchguard.heap.handles import class_attributes, is_a, is_handle
+from pytest_torchguard.heap.handles import class_attributes, each_has_one_holder, is_a, is_handle
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType
 
@@ -39,11 +38,9 @@ def only_globals_hold(groups: list[Group], context: TrackerContext) -> bool:
     chains = _from_user_globals(groups, context)
     if len(chains) < len(groups):
         return False
-    # Like each link, this object has one reference besides ours. The number that Python gives varies by version.
-    control = [object()]
-    links = list({id(link): link for chain in [control, *chains] for link in chain[1:] or chain}.values())
+    links = list({id(link): link for chain in chains for link in chain[1:] or chain}.values())
     del chains
-    return len(set(map(sys.getrefcount, links))) == 1
+    return each_has_one_holder(links)
 
 
 def _from_user_globals(groups: list[Group], context: TrackerContext) -> list[list[object]]:

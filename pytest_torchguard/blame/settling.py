@@ -72,8 +72,9 @@ class Settling:
                 left.append(leak)
             elif group:
                 for now in describe([group], self.options.rules, self._context):
-                    known = {name: getattr(leak, name) for name in ("held", "note_reason", "fix", "details")}
-                    left.append(replace(now, **known))
+                    left.append(
+                        replace(now, held=leak.held, note_reason=leak.note_reason, fix=leak.fix, details=leak.details)
+                    )
         return left
 
     def _wait(self, leaks: list[Leak], seconds: float) -> tuple[list[Leak], set[Tracked]]:

@@ -152,6 +152,13 @@ def objects_with(handle: Hashable) -> Iterator[Any]:
     return (item for item in heap if (read := by_class[id(type(item))]) and handle in read(item))
 
 
+def each_has_one_holder(objects: list[Any]) -> bool:
+    """Whether exactly one reference leads to each, besides this list's."""
+    # So it is with this object. The number that Python gives varies by version.
+    control = [object()]
+    return set(map(sys.getrefcount, objects)) <= set(map(sys.getrefcount, [control[0]]))
+
+
 def objects_that_store(value: object) -> list[Any]:
     """The objects that have this value as an attribute."""
     referrers = gc.get_referrers(value)

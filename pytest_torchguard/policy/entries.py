@@ -43,9 +43,7 @@ class Entry(NamedTuple):
     def has_place_of(self, finding: Finding) -> bool:
         """Whether the finding was made where this entry says."""
         if finding.origin is None and finding.subject in ("device_memory", "context") and self.owner != ANYONE:
-            return (
-                True  # not every torch and allocator gives these an origin, and the entry may come from one that does
-            )
+            return True  # not every torch and allocator gives these an origin, as the entry's may have done
         if finding.origin is None or finding.kind == "exit":
             return self.file == NO_FILE and finding.subject == self.function
         inner, (origin, *outer) = _split_at_origin(finding)

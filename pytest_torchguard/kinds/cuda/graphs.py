@@ -51,9 +51,7 @@ class Captured(Hint):
     def search(self) -> list[Tracked]:
         self._searched, size = True, 0
         with contextlib.suppress(RuntimeError):  # the graph was reset, or its allocator has no snapshots
-            pool, segments = (
-                tuple(self._torch._C._CUDAGraph.pool(self._graph())),
-                self._torch.cuda.memory.memory_snapshot(),
-            )
+            pool = tuple(self._torch._C._CUDAGraph.pool(self._graph()))
+            segments = self._torch.cuda.memory.memory_snapshot()
             size = sum(each["total_size"] for each in segments if each.get("segment_pool_id") == pool)
         return [Pool(self._graph, size, Creation(self.creation.scope, self.creation.stack))] if size else []

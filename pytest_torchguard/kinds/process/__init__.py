@@ -86,9 +86,8 @@ class Processes(Tracker):
             elif info := context.system.process(pid):
                 creation = Creation(context.current)
                 self._orphans.running[pid] = Start(info.started, creation)
-                yield (MaybeAnothers if unmocked.getpid() == INIT else LiveProcess)(
-                    context, pid, info.started, creation
-                )
+                cls = MaybeAnothers if unmocked.getpid() == INIT else LiveProcess
+                yield cls(context, pid, info.started, creation)
 
 
 KIND = Kind(

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from pytest_torchguard.heap.handles import each_has_one_holder
 from pytest_torchguard.kinds.process.composites import PROCESS
 from pytest_torchguard.model import counted
 from pytest_torchguard.system.backend import is_running
@@ -77,10 +78,8 @@ class LiveProcess(Tracked):
         return Description(command, "process", "child process", "still running", label, details=details, name_glob=glob)
 
     def _as_unjoined(self, zombie: Description) -> Description:
-        sources, reason = (
-            self._context.sources,
-            "multiprocessing waits for it by itself, at its next start() or at exit",
-        )
+        sources = self._context.sources
+        reason = "multiprocessing waits for it by itself, at its next start() or at exit"
         unjoined = zombie._replace(state="dead but never joined", note_reason=reason, fix="Call process.join().")
         if (call := sources.origin(self.signalled_at)) is None:
             return unjoined
@@ -96,10 +95,8 @@ class LiveProcess(Tracked):
     def goes_by_itself(self) -> bool:
         if (popen := self._dropped_popen()) is None or is_running(self._context.system, self._pid):
             return False
-        # Its pipes go with it, unless someone else has them. Like the control, each then has one more reference.
-        control = [object()]
-        pipes = [control[0], *filter(None, (popen.stdin, popen.stdout, popen.stderr))]
-        return len(set(map(sys.getrefcount, pipes))) == 1
+        # Its pipes go with it, unless someone else has them.
+        return each_has_one_holder(list(filter(None, (popen.stdin, popen.stdout, popen.stderr))))
 
     def may_end(self, threads_at_work: bool) -> bool:
         info, composite = self._context.system.process(self._pid), self.creation.composite

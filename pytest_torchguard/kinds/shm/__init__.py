@@ -70,10 +70,10 @@ class Segment(Shared):
         self.creation = creation
 
     def alive(self) -> bool:
-        # pytest's process may not have the module yet, if a child has made the segment.
-        shm_open = unpatched(importlib.import_module("_posixshmem").shm_open)
         if self.unlinked:
             return False
+        # pytest's process may not have the module yet, if a child has made the segment.
+        shm_open = unpatched(importlib.import_module("_posixshmem").shm_open)
         try:
             fd = shm_open(self._path, os.O_RDONLY)
         except OSError as error:

@@ -65,10 +65,11 @@ class _Precision:
         for name, (get, put) in self._older.items():
             if _unless_mixed(get) != flags[name]:
                 put(_OLDER_DEFAULTS[name] if flags[name] is None else flags[name])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for name, value in _implied(flags).items() if self._unread else ():
-                self._unread[name][1](value)
+        if self._unread:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for name, value in _implied(flags).items():
+                    self._unread[name][1](value)
         self._restore_newer(flags, _SPECIFIC)
 
     def _restore_newer(self, flags: Flags, keys: dict[str, tuple[str, str]]) -> None:
