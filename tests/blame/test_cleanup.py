@@ -47,7 +47,7 @@ def test_torchs_resources_and_settings_are_released(suite):
 @pytest.mark.torch
 def test_each_row_of_state_is_put_back(suite):
     suite.write("def test_victim(): assert False", "test_victim.py")
-    result = suite.check_scenario("state_notes", "--torchguard-cleanup", also_failing={"test_victim"})
+    result = suite.check_scenario("state_rows", "--torchguard-cleanup", also_failing={"test_victim"})
     found = outcomes(result)
     operator = found.pop(("test_operator", "state"))
     assert set(found.values()) == {("put it back", None)}

@@ -29,14 +29,15 @@ def subjects(findings):
 
 @pytest.mark.linux
 @pytest.mark.torch
-def test_each_row_is_a_note_that_a_failing_test_names(suite):
+def test_each_row_has_its_severity_and_a_failing_test_names_it(suite):
     suite.write("def test_victim(): assert False", "test_victim.py")
-    result = suite.check_scenario("state_notes", "-Werror::UserWarning", also_failing={"test_victim"})
-    summaries = {note["owner"]["name"].split("::")[-1]: note["summary"] for note in result.notes}
+    result = suite.check_scenario("state_rows", "-Werror::UserWarning", also_failing={"test_victim"})
+    found = result.findings + result.notes
+    summaries = {each["owner"]["name"].split("::")[-1]: each["summary"] for each in found}
     assert "float32_matmul_precision from highest to medium" in summaries["test_precision"]
     assert "from off to torch.bfloat16 on cpu" in summaries["test_autocast"]
     assert {"env.WORLD_SIZE", "inductor.triton.cudagraphs", "operator.kept::scale", "torch.Tensor.cuda"} <= {
-        resource["name"] for note in result.notes for resource in note["resources"]
+        resource["name"] for each in found for resource in each["resources"]
     }
     lead = result.explanation_of("test_victim")
     assert "::test_dispatch_mode: the stack of dispatch modes was changed from [] to [Counts]" in lead

@@ -67,7 +67,7 @@ def test_settings_are_back():
 def test_newer_precision_flags():
     if not hasattr(torch.backends.cudnn, "conv"):
         pytest.skip("this torch has only the older flags")
-    torch.set_float32_matmul_precision("medium")  # expect note state
+    torch.set_float32_matmul_precision("medium")  # expect warn state
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     torch.backends.fp32_precision = "tf32"
 

@@ -20,6 +20,7 @@ class Access(NamedTuple):
     restore: Callable[[Any], object] | None = None
     plain: Callable[[Any], object] = lambda value: value
     wording: Callable[[Any, Any], str] = changed_from_to
+    note_reason: Callable[[Any, Any], str] = lambda before, after: ""
 
     def setting(self, description: Description, initial: object, *, strict: bool = False) -> Setting:
         return Setting("state", description, initial=initial, strict=strict, **self._asdict())
@@ -37,8 +38,8 @@ class Row(NamedTuple):
     fix: str
     #: The module's public function that sets it. It is patched, so that the finding has a line.
     setter: str = ""
-    #: Whether a change is a warning. Otherwise it is a note.
-    warns: bool = False
+    #: False if a change is only a note, because libraries and correct tests make it too.
+    warns: bool = True
 
 
 def calls(getter: str, setter: str) -> Callable[[Any], Access | None]:

@@ -138,7 +138,12 @@ def function_modes(torch: Any) -> Access:
             if mode is not None and mode is not _DEFAULT_DEVICE_MODE:
                 native._push_on_torch_function_stack(mode)
 
-    return Access(read, restore, _plain_modes)
+    return Access(read, restore, _plain_modes, note_reason=_only_the_default_device)
+
+
+def _only_the_default_device(before: list[object], after: list[object]) -> str:
+    old, new = ([mode for mode in modes if mode is not _DEFAULT_DEVICE_MODE] for modes in (before, after))
+    return "the CPU is the default device with or without that mode" if old == new else ""
 
 
 def dispatch_modes(torch: Any) -> Access:

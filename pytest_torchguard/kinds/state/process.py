@@ -174,14 +174,16 @@ ROWS = (
         "os",
         Variables,
         "Use monkeypatch.setenv(), or `with mock.patch.dict(os.environ):` around the code that changes it.",
+        warns=False,
     ),
-    Row("cwd", "the current folder", "os", folder, "Use monkeypatch.chdir(), which puts it back.", "chdir"),
+    Row("cwd", "the current folder", "os", folder, "Use monkeypatch.chdir(), which puts it back.", "chdir", warns=False),
     Row(
         "signal.*",
         "the handler of *",
         "signal",
         SignalHandlers,
         "Put it back with signal.signal(signal.*, previous).",
+        warns=False,
     ),
     Row(
         "fd_limit",
@@ -190,7 +192,6 @@ ROWS = (
         fd_limit,
         "Put it back with resource.setrlimit(RLIMIT_NOFILE, previous).",
         "setrlimit",
-        warns=True,
     ),
     Row(
         "start_method",
@@ -199,6 +200,5 @@ ROWS = (
         start_method,
         "Use multiprocessing.get_context(method), which changes nothing for other tests.",
         "set_start_method",
-        warns=True,
     ),
 )

@@ -33,12 +33,13 @@ class Setting:
         restore: Callable[[Any], object] | None = None,
         plain: Callable[[Any], object] = lambda value: value,
         wording: Callable[[Any, Any], str] = changed_from_to,
+        note_reason: Callable[[Any, Any], str] = lambda before, after: "",
         strict: bool = False,
     ) -> None:
         """The summary is the description's `noun`, and then the `wording` of the plain values before and after.
 
         A `plain` value is what is compared and remembered. It refers to no object of a test, and holds no secret.
-        Unless `strict`, a change back to the initial value is at most a note.
+        A change is at most a note if it has a `note_reason`, or, unless `strict`, leads back to the initial value.
         """
         self.kind = kind
         self.description = description
@@ -46,6 +47,7 @@ class Setting:
         self.restore = restore
         self.plain = plain
         self.wording = wording
+        self.note_reason = note_reason
         self.strict = strict
         #: The plain values at the start and at the last poll.
         self.value = self.initial = plain(initial)
@@ -135,9 +137,11 @@ class Change(Tracked):
 
     def describe(self) -> Description:
         setting, description = self.setting, self.setting.description
-        if self.after == setting.initial and not (setting.strict or description.note_reason):
-            description = description._replace(note_reason=_BACK_TO_FIRST)
-        return description._replace(summary=f"{description.noun} {setting.wording(self.before, self.after)}")
+        reason = description.note_reason or setting.note_reason(self.before, self.after)
+        if self.after == setting.initial and not (setting.strict or reason):
+            reason = _BACK_TO_FIRST
+        summary = f"{description.noun} {setting.wording(self.before, self.after)}"
+        return description._replace(summary=summary, note_reason=reason)
 
     def after_exit(self) -> None:
         return None

@@ -8,7 +8,7 @@ from pytest_torchguard.kinds.state.access import Access, Row, calls
 
 def _setting(name: str, noun: str, getter: str, setter: str, module: str = "torch") -> Row:
     fix = f"Put it back with {module}.{setter}(previous)."
-    return Row(name, noun, module, calls(getter, setter), fix, setter, warns=True)
+    return Row(name, noun, module, calls(getter, setter), fix, setter)
 
 
 def _cudnn(flag: str) -> Row:
@@ -58,7 +58,6 @@ ROWS = (
         modes.default_device,
         "Use `with torch.device(...):`, which puts it back.",
         "set_default_device",
-        warns=True,
     ),
     Row(
         "deterministic",
@@ -66,7 +65,6 @@ ROWS = (
         "torch",
         modes.deterministic,
         "Put it back with torch.use_deterministic_algorithms(previous).",
-        warns=True,
     ),
     # Modes. Their setters are called too often to be patched.
     Row(
@@ -75,7 +73,6 @@ ROWS = (
         "torch",
         calls("is_grad_enabled", "set_grad_enabled"),
         "Use `with torch.no_grad():` or `with torch.set_grad_enabled(...):`.",
-        warns=True,
     ),
     Row("inference_mode", "inference mode", "torch", modes.inference_mode, "Use `with torch.inference_mode():`."),
     Row("autocast", "autocast", "torch", modes.autocast, "Use `with torch.autocast(...):`."),
@@ -134,6 +131,7 @@ ROWS = (
         "torch.library",
         operators.Operators,
         "Register it at the top of a module, or in a torch.library.Library that the test then drops.",
+        warns=False,
     ),
     Row(
         "torch.*",

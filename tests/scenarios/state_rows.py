@@ -1,4 +1,4 @@
-"""State that is only a note. Each test leaves its own changed for all that follow."""
+"""The rows of the state table. Each test leaves its own changed for all that follow."""
 
 import functools
 import os
@@ -90,33 +90,33 @@ def test_signal_handler():
 
 
 def test_precision():
-    torch.set_float32_matmul_precision("medium")  # expect note state
+    torch.set_float32_matmul_precision("medium")  # expect warn state
 
 
 def test_tf32():
-    torch.backends.cudnn.allow_tf32 = False  # expect note state without origin
+    torch.backends.cudnn.allow_tf32 = False  # expect warn state without origin
 
 
 def test_cudnn():
-    torch.backends.cudnn.benchmark = True  # expect note state without origin
+    torch.backends.cudnn.benchmark = True  # expect warn state without origin
 
 
 def test_reduction():
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # expect note state without origin
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # expect warn state without origin
 
 
 def test_attention():
-    torch.backends.cuda.enable_flash_sdp(False)  # expect note state without origin
+    torch.backends.cuda.enable_flash_sdp(False)  # expect warn state without origin
 
 
 def test_option():
-    torch._dynamo.config.suppress_errors = True  # expect note state
+    torch._dynamo.config.suppress_errors = True  # expect warn state
 
 
 def test_nested_option():
     import torch._inductor.config
 
-    torch._inductor.config.triton.cudagraphs = True  # expect note state
+    torch._inductor.config.triton.cudagraphs = True  # expect warn state
 
 
 def test_operator():
@@ -126,35 +126,35 @@ def test_operator():
 
 
 def test_module_hook():
-    register_module_forward_hook(lambda *args: None)  # expect note state without origin
+    register_module_forward_hook(lambda *args: None)  # expect warn state without origin
 
 
 def test_optimizer_hook():
-    register_optimizer_step_post_hook(lambda *args: None)  # expect note state without origin
+    register_optimizer_step_post_hook(lambda *args: None)  # expect warn state without origin
 
 
 def test_function():
-    torch.cuda.is_available = lambda: False  # expect note state without origin
+    torch.cuda.is_available = lambda: False  # expect warn state without origin
 
 
 def test_inherited_method():
-    torch.Tensor.cuda = lambda self: self  # expect note state without origin
+    torch.Tensor.cuda = lambda self: self  # expect warn state without origin
 
 
 def test_method_of_a_layer():
-    torch.nn.Linear.forward = lambda self, batch: batch  # expect note state without origin
+    torch.nn.Linear.forward = lambda self, batch: batch  # expect warn state without origin
 
 
 def test_anomaly_detection():
-    torch.autograd.set_detect_anomaly(True)  # expect note state without origin
+    torch.autograd.set_detect_anomaly(True)  # expect warn state without origin
 
 
 def test_autocast():
-    torch.autocast("cpu").__enter__()  # expect note state without origin
+    torch.autocast("cpu").__enter__()  # expect warn state without origin
 
 
 def test_function_mode():
-    Logs().__enter__()  # expect note state without origin
+    Logs().__enter__()  # expect warn state without origin
 
 
 def test_default_device_set_to_cpu():
@@ -162,10 +162,10 @@ def test_default_device_set_to_cpu():
 
 
 def test_dispatch_mode():
-    Counts().__enter__()  # expect note state without origin
+    Counts().__enter__()  # expect warn state without origin
 
 
 def test_inference_mode():
     KEPT.append(torch.inference_mode())
-    KEPT[-1].__enter__()  # expect note state without origin
+    KEPT[-1].__enter__()  # expect warn state without origin
     torch.set_grad_enabled(True)
