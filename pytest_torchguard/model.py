@@ -50,13 +50,36 @@ class Resource(NamedTuple):
 
 
 class CacheSlot(NamedTuple):
-    """A place that is filled once, by whichever test comes first."""
+    """The place in which a global keeps a leak."""
 
+    #: The function that fills it.
     frame: Frame
     #: As an expression, such as `POOLS['train']`.
     name: str
-    #: False if the name will be another in the next run, as when the key is a temporary path.
-    repeatable: bool = True
+    #: Each start of the whole path to the leak: `POOLS`, `POOLS['train']`, `POOLS['train'].log`.
+    starts: tuple[str, ...]
+    #: A "cache" is filled once, by whichever test comes first. What is "refilled" looked like one until now.
+    sort: Literal["cache", "refilled", "other"]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.frame.file, self.name
+
+
+class Count(NamedTuple):
+    """How much a finding is, or a part of it, for the baseline."""
+
+    number: int = 1
+    #: Whether it is less than a failure, before any rule or flag.
+    only_warns: bool = False
+    slot: CacheSlot | None = None
+
+
+class Keeper(NamedTuple):
+    """The outermost object that a test has left, on the path to a leak."""
+
+    path: str
+    class_name: str
 
 
 class ChildProcess(NamedTuple):
@@ -109,8 +132,11 @@ class Finding:
     name_glob: str = ""
     #: How many bytes it keeps, if that is known.
     size: int = 0
-    #: The slot that each of its leaks fills, and None for those in no cache. Empty if that was not looked for.
-    cache_slots: tuple[CacheSlot | None, ...] = ()
+    counts: tuple[Count, ...] = (Count(),)
+    #: Equal for the findings that the baseline has judged together, such as those of one set-up of a fixture.
+    check: object = None
+    #: All findings that have the same one are shown as one message.
+    keeper: Keeper | None = None
     #: Whether the origin's source line may spell out a secret, so that no message shows it.
     secret: bool = False
     #: The top-level package from whose global the holder's path starts.
@@ -277,6 +303,8 @@ class Run:
     #: Checks and reports that were switched off, each with the fault that caused it.
     faults: dict[str, Fault] = field(default_factory=dict)
     stale: list[str] = field(default_factory=list)
+    #: How many of the baseline's entries have no count.
+    uncounted: int = 0
     samples: list[Sample] = field(default_factory=list)
     exit: Literal["clean", "bad", "unwatched"] = "unwatched"
     #: False until the session has run all its tests, and come to its end without an interrupt or a crash.
@@ -291,6 +319,11 @@ class Run:
             self.findings.append(finding)
         elif not finding.accepted_by:
             self.notes.append(finding)
+
+
+def without_group(nodeid: str) -> str:
+    """Under --dist=loadgroup, xdist appends "@group" to a node id."""
+    return re.sub(r"@[^\]/:]*$", "", nodeid) if "::" in nodeid else nodeid
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from harness import LEAK
 
-from pytest_torchguard.exit import signatures
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.plugin import marks, options
+from pytest_torchguard.system.exits import SIGNATURES
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,7 +27,7 @@ def test_options_page_lists_the_real_options(suite):
 def test_kinds_page_lists_every_kind_and_check():
     assert first_column("kinds.md") == set(KINDS)
     text = (ROOT / "docs/kinds.md").read_text() + (ROOT / "docs/exit.md").read_text()
-    exits = [value.name for value in vars(signatures).values() if isinstance(value, signatures.Signature)]
+    exits = [signature.name for signature in SIGNATURES]
     assert [name for kind in KINDS.values() for name in kind.check_names() if f"`{name}`" not in text] == []
     assert first_column("exit.md") == set(exits) == set(KINDS["exit"].check_names()) - {"unread_status"}
 

@@ -1,117 +1,148 @@
 """Telling a cache from a registry, for the baseline.
 
 A cache is filled once, by whichever test comes first, so its leak must be accepted for any test. A registry grows with
-each caller, so its leak is accepted only for the tests that have it today. A global holds the resource in both cases,
-but only a cache looks whether it has one before it makes one.
+each caller, so its leak is accepted only for the tests that have it today. The path from a global tells them apart: a
+cache is filled outside the owner's own code, under a constant key, with no list or set on the way.
 """
 
 import collections
-import enum
-import gc
+import dis
 import itertools
-import linecache
-import os
-import re
+import logging
+import sys
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from types import CodeType, FunctionType
+from typing import Any
 
-from pytest_torchguard.blame.conditions import conditions_at
+from pytest_torchguard.blame.cache_keys import are_constant, step_text
 from pytest_torchguard.blame.groups import Group
+from pytest_torchguard.blame.holders import Holder
+from pytest_torchguard.blame.older import methods_of
 from pytest_torchguard.heap.handles import attributes, is_a
-from pytest_torchguard.heap.paths import LRU_CACHE, Step
-from pytest_torchguard.masking import masked
+from pytest_torchguard.heap.paths import LRU_CACHE, Step, is_container
 from pytest_torchguard.model import CacheSlot
-from pytest_torchguard.system.source_files import RawFrame, SourceFiles, is_inside
-
-_UNNAMED = "..."
-
-
-def cache_slot(
-    group: Group, steps: Sequence[Step], own_code: CodeType | None, sources: SourceFiles
-) -> CacheSlot | None:
-    """The place in a cache that the leak fills, if any. `steps` lead to it from a global, and may be unknown."""
-    stack = group.main_part.creation.stack
-    # No other test runs the owner's own code. Comprehensions are left out, because Python 3.12 gives them no frame.
-    shared = [frame for frame in stack if not is_inside(frame, own_code) and not frame[2].endswith("comp>")]
-    if found := _on_the_path(group, shared, steps):
-        frame, slot_steps = found
-        name = masked("".join(_text(step, sources) for step in slot_steps))
-        return CacheSlot(sources.frames([frame])[0], name, _is_repeatable(name, stack))
-    # These two are plain from the source alone, even if nothing holds the resource, as with a bare thread.
-    for frame in reversed(shared):
-        conditions = conditions_at(*frame[:2])
-        if conditions.runs_once or conditions.filled_globals:
-            name = f"{frame[2]}()" if conditions.runs_once else min(conditions.filled_globals)
-            return CacheSlot(sources.frames([frame])[0], name)
-    return None
+from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, is_inside
+from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 
-def _on_the_path(group: Group, shared: list[RawFrame], steps: Sequence[Step]) -> tuple[RawFrame, Sequence[Step]] | None:
-    """The frame that found the cache empty, and the steps as far as what it then stored."""
-    if not (shared and steps):
-        return None
+def cache_slot(group: Group, holders: list[Holder], scope: OwnerScope, context: TrackerContext) -> CacheSlot | None:
+    """The place that the leak fills. Of several, it is one in a cache."""
+    calls = [frame for frame in group.main_part.creation.stack if not is_inside(frame, scope.code)]
+    slots = [_on_the_path(group, holder, calls, scope, context) for holder in holders if holder.steps]
+    slot = min(slots, key=lambda slot: slot.sort != "cache") if slots else _of_a_function(group, calls, context)
+    return context.shared(_Fillers).unless_refilled(slot, group) if slot and slot.sort == "cache" else slot
+
+
+def _on_the_path(
+    group: Group, holder: Holder, calls: list[RawFrame], scope: OwnerScope, context: TrackerContext
+) -> CacheSlot:
+    steps = _as_far_as_filled(group, holder.steps, calls, context)
+    starts = tuple(itertools.accumulate(step_text(step, context.sources) for step in holder.steps))
+    is_cache = (
+        not any(map(_grows, steps, (None, *steps)))
+        and are_constant(steps, group.main_part.creation.stack, scope.owner, context.sources)
+        and not _is_filled_by(scope.code, steps, context)
+    )
+    if code := next(filter(None, (_filler_of(step.source) for step in steps)), None):
+        frame = code.co_filename, code.co_firstlineno, code.co_name
+    else:
+        file = str(attributes(sys.modules.get(holder.module)).get("__file__"))
+        frame = next((each for each in calls if each[0] == file and "<" not in each[2]), (file, 1, "<module>"))
+    return CacheSlot(
+        context.sources.frames([frame])[0], starts[len(steps) - 1], starts, "cache" if is_cache else "other"
+    )
+
+
+def _as_far_as_filled(
+    group: Group, steps: Sequence[Step], calls: list[RawFrame], context: TrackerContext
+) -> Sequence[Step]:
+    """The path up to the first object that was made in one go with the leak. How that holds its parts is no matter."""
+    is_one_of_many = group.composite is None and group.main_part.counted_as() is None  # as a model's tensors are
     for end, step in enumerate(steps, 1):
-        if frame := _call_made_by(step.source, shared):
-            return frame, steps[:end]
-        if frame := next((each for each in shared if step.name in conditions_at(*each[:2]).missing), None):
-            is_keyed = end < len(steps) and is_a(steps[end].source, dict)
-            return frame, steps[: end + is_keyed]
-        replaced = any(step.name in conditions_at(*each[:2]).replaced for each in group.main_part.creation.stack)
-        if replaced or not (step.name or is_a(step.source, dict) or type(step.source) is LRU_CACHE):
-            return None  # the next caller puts another object there, or into the next place of a list
-    # A cached executor starts its threads later, in a call that looks at no cache.
-    methods = [frame for frame in shared if group.composite and frame[0] == group.composite.file]
-    return (methods[-1], steps) if methods and all(function != "__init__" for _, _, function in methods) else None
+        makers = [_filler_of(step.source), *methods_of(type(step.target), {"__init__"})]
+        if any(is_inside(frame, code) for code in makers for frame in calls):
+            return steps[:end]
+        if is_one_of_many and not (is_container(step.target) or is_older(step.target, context)):
+            return steps[:end]
+    return steps
 
 
-def _call_made_by(cache: object, frames: list[RawFrame]) -> RawFrame | None:
-    """The frame of the function with which this `lru_cache` or `defaultdict` fills itself."""
+def is_older(item: object, context: TrackerContext) -> bool:
+    """Whether it was there before any test, so that a path only passes through it."""
+    maker = context.ages.maker_of(item)
+    return is_a(item, type) or type(item) in (FunctionType, LRU_CACHE) or bool(maker and maker.owner.type != "test")
+
+
+def _filler_of(cache: object) -> CodeType | None:
+    """The function with which this `lru_cache` or `defaultdict` fills itself."""
     function = attributes(cache).get("__wrapped__") if type(cache) is LRU_CACHE else None
     if type(cache) is collections.defaultdict:
         function = cache.default_factory
-    code = function.__code__ if type(function) is FunctionType else None
-    return next((frame for frame in reversed(frames) if is_inside(frame, code)), None)
+    return function.__code__ if type(function) is FunctionType else None
 
 
-def _text(step: Step, sources: SourceFiles) -> str:
-    """Like `step.text`, but with the arguments of a cached call, and with paths as they are on every machine."""
-    if type(step.source) is LRU_CACHE and not step.name:
-        return next((f"({_key_text(key, sources)})" for key in _keys_of_result(step.source, step.target)), step.text)
-    if is_a(step.source, dict) and not step.name:
-        keys = (key for key, value in list(dict.items(step.source)) if value is step.target)
-        return next((f"[{_key_text(key, sources)}]" for key in keys), step.text)
-    return step.text
+def _grows(step: Step, before: Step | None) -> bool:
+    """Whether the next caller's object would go beside this one, as in a list."""
+    if before and is_a(before.source, logging.Logger):
+        return False  # its handlers are the usual cache: `if not logger.handlers:`
+    has_keys = type(step.source) is LRU_CACHE or is_a(step.source, dict) or is_a(step.source, tuple)
+    return not step.name and (not has_keys or step.text.startswith(".<"))
 
 
-def _keys_of_result(cache: object, result: object) -> Iterator[object]:
-    # With a size limit, the cache refers to each key just before its result. Without one, it has a dict of them.
-    referents = gc.get_referents(cache)
-    yield from (key for key, value in itertools.pairwise(referents) if value is result)
-    for table in referents:
-        if type(table) is dict:
-            yield from (key for key, value in list(table.items()) if value is result)
+def _is_filled_by(code: CodeType | None, steps: Sequence[Step], context: TrackerContext) -> bool:
+    """Whether this code names the variable or attribute in which the path leaves what was there before."""
+    behind_caches = itertools.takewhile(lambda step: not _filler_of(step.source), reversed(steps))
+    filled = [step for step in behind_caches if step.name and not is_older(step.target, context)]
+    return bool(code and filled and not _filler_of(filled[-1].target) and filled[-1].name in _names_in(code))
 
 
-def _key_text(key: object, sources: SourceFiles) -> str:
-    """It calls no `repr` of the user's."""
-    if is_a(key, PurePath):
-        key = PurePath.__str__(key)
-    if type(key) is str:
-        return repr(sources.short(key) if os.path.isabs(key) else key)
-    if type(key) is tuple:  # lru_cache puts a bare object before the keyword arguments
-        return ", ".join(_key_text(part, sources) for part in key if type(part) is not object)
-    if is_a(key, enum.Enum):
-        return str(attributes(key).get("_name_"))
-    if type(key) is FunctionType or is_a(key, type):
-        return str(key.__name__ if type(key) is FunctionType else type.__dict__["__name__"].__get__(key))
-    is_torch_constant = type.__repr__(type(key)) in ("<class 'torch.dtype'>", "<class 'torch.device'>")
-    return repr(key) if is_torch_constant or type(key) in (int, float, bool, bytes, type(None)) else _UNNAMED
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (name for inner in code.co_consts if type(inner) is CodeType for name in _names_in(inner))
 
 
-def _is_repeatable(name: str, stack: Sequence[RawFrame]) -> bool:
-    """False if a key is an object, or else a long number or an outside path that the code does not spell out."""
-    doubtful = re.findall(r"\d{3,}|(?<=')(?:/|\w:\\)[^']+", name)
-    files = {file for file, _, _ in stack} if doubtful else ()
-    source = "".join(line for file in files for line in linecache.getlines(file))
-    return _UNNAMED not in name and all(part in source for part in doubtful)
+def _of_a_function(group: Group, calls: list[RawFrame], context: TrackerContext) -> CacheSlot | None:
+    """No path leads to a bare thread or descriptor. But the function that made it may show that it runs only once."""
+    sources = context.sources
+    calls = [frame for frame in calls if sources.code_origin(frame[0]) is not CodeOrigin.PLATFORM]
+    modules = map(attributes, list(sys.modules.values()) if calls else ())
+    by_file = {file: members for members in modules if type(file := members.get("__file__")) is str}
+    for frame in reversed(calls):
+        members = by_file.get(frame[0], {})
+        function = members.get(frame[2])
+        if (code := _filler_of(function)) and is_inside(frame, code):
+            name = "" if code.co_argcount or code.co_kwonlyargcount else f"{frame[2]}()"
+        elif type(function) is FunctionType and is_inside(frame, function.__code__):
+            name = min(_flags_of(function.__code__, members, group), default="")
+        else:
+            continue
+        if name:
+            return CacheSlot(sources.frames([frame])[0], name, (name,), "cache")
+    return None
+
+
+def _flags_of(code: CodeType, members: dict[str, Any], group: Group) -> Iterator[str]:
+    """The globals that it both reads and sets, as `STARTED`. A counter is none, but the leak's own number is."""
+    uses = {(each.opname, each.argval) for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+    for name in (name for use, name in uses if use == "STORE_GLOBAL" and ("LOAD_GLOBAL", name) in uses):
+        if type(value := members.get(name)) is not int or ("number", value) in group.main_part.handles():
+            yield name
+
+
+class _Fillers:
+    """What has filled each slot. If one is filled again while that is still there, it was no cache after all."""
+
+    def __init__(self, context: TrackerContext) -> None:
+        self._context = context
+        self._parts: dict[object, Tracked] = {}
+
+    def unless_refilled(self, slot: CacheSlot, group: Group) -> CacheSlot:
+        part = group.main_part
+        if part.counted_as() is None and not group.composite:
+            return slot  # a cached model may gain tensors later
+        earlier = self._parts.get(key := (slot.frame.file, slot.name, group.kind), part)
+        if earlier.creation.scope.owner != part.creation.scope.owner and self._context.alive([earlier]):
+            return slot._replace(sort="refilled")
+        self._parts[key] = part
+        return slot

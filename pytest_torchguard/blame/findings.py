@@ -5,16 +5,28 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_torchguard.blame.caches import cache_slot
+from pytest_torchguard.blame.caches import cache_slot, is_older
+from pytest_torchguard.blame.counts import counts_of
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import MORE_STEPS, Holder, find_holders
 from pytest_torchguard.blame.leaks import Leak
+from pytest_torchguard.heap.paths import is_container
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import ONLY_A_NOTE, ONLY_WARNS, CacheSlot, Finding, Severity, counted, in_bytes
+from pytest_torchguard.model import (
+    ONLY_A_NOTE,
+    ONLY_WARNS,
+    CacheSlot,
+    Count,
+    Finding,
+    Keeper,
+    Severity,
+    counted,
+    in_bytes,
+)
 from pytest_torchguard.system.source_files import SourceFiles, is_inside
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tracked import Description, OwnerScope, Tracked
+from pytest_torchguard.tracking.tracked import Description, OwnerScope, PartType, Tracked
 
 _LABELS_SHOWN = 4
 _HOLDERS_SHOWN = 5
@@ -35,7 +47,7 @@ class Reported(NamedTuple):
 
 
 def to_findings(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Reported]:
-    """One finding for all leaks of one sort from one line."""
+    """One finding for all leaks of one sort from one line. Those about processes come first."""
     alike: dict[object, list[Leak]] = collections.defaultdict(list)
     for leak in leaks:
         main, severity = leak.descriptions[0], _verdict(leak)[0]
@@ -43,7 +55,7 @@ def to_findings(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -
         ruled = (leak.ruling.severity(severity) if leak.ruling else severity), leak.is_allowed
         alike[leak.group.kind, main.subject, main.state, line, ruled, leak.was_on_self].append(leak)
     reported = []
-    for same in alike.values():
+    for same in sorted(alike.values(), key=lambda same: same[0].group.main_part.part_type is not PartType.PROCESS):
         first = same[0]
         if (finding := context.ask(first.group.main_part, None, _worded, same, scope, context.sources)) is None:
             continue
@@ -102,7 +114,12 @@ def _worded(leaks: list[Leak], scope: OwnerScope, sources: SourceFiles) -> Findi
         called_from=owners_frames[0] if owners_frames and owners_frames[0] != origin else None,
         name_glob=globs.pop() if len(globs) == 1 else "",
         size=sum(each.size for each in descriptions),
+        counts=_counts(leaks, [None] * len(leaks)),
     )
+
+
+def _counts(leaks: list[Leak], slots: list[CacheSlot | None]) -> tuple[Count, ...]:
+    return counts_of([leak.group for leak in leaks], slots, [_verdict(leak)[0] != "fail" for leak in leaks])
 
 
 def _summary(descriptions: list[Description]) -> str:
@@ -136,7 +153,8 @@ def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, contex
     holders, may_be_more = ([], False) if leaks[0].held is False else find_holders(groups, context)
     if not finding.processes:  # a child's cache ends with it, so the next test's child leaks again
         slots = _cache_slots(groups, holders, scope, context)
-        finding = replace(finding, cache_slots=slots, filled_at=slots[0] and slots[0].frame)
+        filled_at = slots[0].frame if slots[0] and slots[0].sort == "cache" else None
+        finding = replace(finding, counts=_counts(leaks, slots), filled_at=filled_at)
     if not holders:
         return finding
     paths = [holder.path for holder in holders[:_HOLDERS_SHOWN]]
@@ -149,22 +167,32 @@ def _with_holders(finding: Finding, leaks: list[Leak], scope: OwnerScope, contex
     if may_be_more:
         limit = f"what else keeps it: the search stops after {MORE_STEPS:,} more objects"
         details["not checked"] = "\n".join(filter(None, [details.get("not checked"), limit]))
-    package = holders[0].module.partition(".")[0]
-    return replace(finding, holder=paths[0].text, holding_package=package, fix=fix, details=tuple(details.items()))
+    package, keeper = holders[0].module.partition(".")[0], _keeper(holders[0], context)
+    finding = replace(finding, holder=paths[0].text, holding_package=package, keeper=keeper)
+    return replace(finding, fix=fix, details=tuple(details.items()))
+
+
+def _keeper(holder: Holder, context: TrackerContext) -> Keeper | None:
+    path = f"{holder.module}."
+    for step in holder.steps:
+        path += step.text
+        if not (is_container(step.target) or type(step.target) is tuple or is_older(step.target, context)):
+            return Keeper(masked(path), type.__dict__["__name__"].__get__(type(step.target)))
+    return None
 
 
 def _cache_slots(
     groups: list[Group], holders: list[Holder], scope: OwnerScope, context: TrackerContext
-) -> tuple[CacheSlot | None, ...]:
-    """One line may fill several slots, as with `shard("train")` and `shard("test")`."""
+) -> list[CacheSlot | None]:
+    """That of each group. One line may fill several, as with `shard("train")` and `shard("test")`."""
     slots: list[CacheSlot | None] = []
-    uncached = set()  # one search is enough for all leaks with such a stack
-    for group in (group for group in groups if group.main_part.creation.stack not in uncached):
+    uncached: dict[object, CacheSlot | None] = {}  # one search is enough for all leaks with such a stack
+    for group in groups:
+        if (stack := group.main_part.creation.stack) in uncached:
+            slots.append(uncached[stack])
+            continue
         own = find_holders([group], context, more_steps=0)[0] if holders and len(groups) > 1 else holders
-        paths = [holder.steps for holder in own] or [()]
-        candidates = (cache_slot(group, path, scope.code, context.sources) for path in paths)
-        slots.append(slot := next(filter(None, candidates), None))
-        if not (slot and slot.repeatable):
-            uncached.add(group.main_part.creation.stack)
-            slots += [None] if slot else []
-    return tuple(slots)
+        slots.append(slot := cache_slot(group, own, scope, context))
+        if not (slot and slot.sort == "cache"):
+            uncached[stack] = slot
+    return slots

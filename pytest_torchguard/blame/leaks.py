@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pytest_torchguard.blame.groups import Group, weights
 from pytest_torchguard.model import Frame, Resource, Rules, Ruling
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tracked import Composite, Description, PartType
+from pytest_torchguard.tracking.tracked import Composite, Description, PartType, Tracked
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def describe(groups: Iterable[Group], rules: Rules, context: TrackerContext) -> 
         for part in group.parts:
             if (description := context.ask(part, None, part.describe)) is None:
                 continue
-            if part.part_type is main.part_type:
+            if part is main or (part.part_type is main.part_type and not _only_serves(part)):
                 descriptions.append(_as_part_of(group.composite, description, part.part_type))
             else:
                 other_parts.append("prefetched tensor" if part in group.buffered else part.part_type.noun)
@@ -55,6 +55,13 @@ def describe(groups: Iterable[Group], rules: Rules, context: TrackerContext) -> 
             ruling = rules.ruling(group.kind, [name for kind, name in resources if kind == group.kind], stack)
             leaks.append(Leak(group, stack, descriptions, other_parts, resources, ruling))
     return leaks
+
+
+def _only_serves(part: Tracked) -> bool:
+    """Whether it is a thread of a pool, but none of its workers."""
+    composite, stack = part.creation.composite, part.creation.stack
+    starter = composite.type.starts_worker_threads if composite and part.part_type is PartType.THREAD else ""
+    return bool(starter) and all(function != starter for _, _, function in stack)
 
 
 def _as_part_of(composite: Composite | None, description: Description, part_type: PartType) -> Description:

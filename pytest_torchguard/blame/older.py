@@ -60,7 +60,9 @@ def any_gained_a_native_object(scope: OwnerScope, context: TrackerContext) -> bo
         steps[-1].target
         for _, steps in _parts(list(context.ages.older_than(scope)), {ANY_NATIVE_OBJECT})
         if native_handle(steps[-1].target) not in known
-        if any(steps[0].name in code.co_names for code in _methods(type(steps[0].source)) if code.co_name != "__init__")
+        if any(
+            steps[0].name in code.co_names for code in methods_of(type(steps[0].source)) if code.co_name != "__init__"
+        )
     ]
     known.update(map(native_handle, gained))
     return bool(gained)
@@ -71,7 +73,7 @@ def _with_a_method_among(calls: Collection[tuple[str, str]], objects: list[objec
     fitting = {
         key
         for key, cls in classes.items()
-        if any((code.co_filename, code.co_name) in calls for code in _methods(cls, names))
+        if any((code.co_filename, code.co_name) in calls for code in methods_of(cls, names))
     }
     return [each for each in objects if id(type(each)) in fitting]
 
@@ -85,7 +87,7 @@ def _parts(objects: list[object], wanted: Collection[Hashable]) -> Iterator[tupl
             yield handle, steps
 
 
-def _methods(cls: type, names: set[str] | None = None) -> Iterator[CodeType]:
+def methods_of(cls: type, names: set[str] | None = None) -> Iterator[CodeType]:
     """All of them, or those with these names. Also those behind a decorator or a property."""
     for members in map(class_attributes, type.__dict__["__mro__"].__get__(cls)):
         for member in [members[name] for name in names or members if name in members]:

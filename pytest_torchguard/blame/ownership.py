@@ -21,17 +21,23 @@ def keep_own(groups: list[Group], scope: OwnerScope, of_runner: list[object], sc
     owners = _held_by_fixtures(groups, scopes.fixtures, context)
     owners |= _likely_fixtures([group for group in groups if group not in owners], scopes)
     for group, fixture in owners.items():
-        scopes.move(group.parts, scope, fixture)
+        _hand_over(group, scope, fixture, scopes)
     for kind, fixture in {
         (group.main_part.kind, fixture) for group, fixture in owners.items() if group.main_part.native
     }:
         context.faults.attempt(kind, None, scopes.trackers[kind].note_fixture, fixture)
     older = makers_of_older([group for group in groups if group not in owners], scope, context)
     for group, maker in older.items():
-        scopes.move(group.parts, scope, maker)
+        _hand_over(group, scope, maker, scopes)
     groups = [group for group in groups if group not in owners and group not in older]
     runners = held_by(of_runner, groups, context)
     return [group for group in groups if group not in runners]
+
+
+def _hand_over(group: Group, source: OwnerScope, scope: OwnerScope, scopes: Scopes) -> None:
+    scopes.move(group.parts, source, scope)
+    for part in group.parts:
+        part.creation.handed_over = True
 
 
 def _held_by_fixtures(

@@ -17,6 +17,7 @@ from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import is_handle
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.tensors import GRAPH, address_of, all_storages
+from pytest_torchguard.system.source_files import is_inside
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope
 
@@ -33,7 +34,9 @@ def prove(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list
             proven.append(_unless_reused(leak, context))
         elif not leak.descriptions[0].expected_if_unheld:
             proven.append(replace(leak, note_reason=leak.descriptions[0].unheld_reason))
-    return _unless_in_an_older_store(_unless_an_older_objects(proven, scope, context), scope, context)
+    for unless in _unless_an_older_objects, _unless_an_older_threads, _unless_in_an_older_store:
+        proven = unless(proven, scope, context)
+    return proven
 
 
 def find_their_holders(leaks: list[Leak], context: TrackerContext) -> list[Leak]:
@@ -103,6 +106,19 @@ def _unless_an_older_objects(leaks: list[Leak], scope: OwnerScope, context: Trac
     running = [leak.group for leak in leaks if is_running_by_itself(leak.group) and not leak.note_reason]
     made, reason = objects_that_made(running, scope, context), "an older object has started it, in a method of its own"
     return [replace(leak, note_reason=reason, fix=_IF_MEANT) if leak.group in made else leak for leak in leaks]
+
+
+def _unless_an_older_threads(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
+    """An import's thread may have started workers for itself. Not if the owner's code asks, or a global has them."""
+    doubtful = {
+        leak.group
+        for leak in leaks
+        if not leak.note_reason and context.serves_anyone((creation := leak.group.main_part.creation).thread)
+        if not any(is_inside(frame, scope.code) for frame in creation.stack)
+    }
+    doubtful -= chains_to(list(doubtful), roots.user_globals(context.sources), context).keys() if doubtful else set()
+    reason = "a thread of an import has started it, perhaps for itself"
+    return [replace(leak, note_reason=reason) if leak.group in doubtful else leak for leak in leaks]
 
 
 def _unless_in_an_older_store(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:

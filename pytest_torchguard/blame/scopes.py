@@ -23,7 +23,7 @@ from pytest_torchguard.system.patching import put_back_after_pickling
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext, TrackingOptions
 from pytest_torchguard.tracking.kind import Kind, Tracker
-from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope, Tracked, next_moment
+from pytest_torchguard.tracking.tracked import UNOWNED, Event, OwnerScope, Tracked, next_moment
 
 MOST_REMEMBERED = 10_000
 _PRUNE_EVERY = 4096
@@ -110,6 +110,14 @@ class Scopes:
             self.retire(scope, list(scope.tracked))
         if self.context.after_check and not self.context.checking:
             self.end_check()
+
+    def reopen(self, scope: OwnerScope) -> None:
+        """Give a closed scope back what it has left, so that it can be checked again. An event is over, though."""
+        left = [item for item in self.past if item.creation.scope is scope and not isinstance(item, Event)]
+        scope.open, scope.tracked = True, dict.fromkeys(left)
+        self.past = collections.deque((item for item in self.past if item not in scope.tracked), MOST_REMEMBERED)
+        for composite in filter(None, (item.creation.composite for item in left)):
+            composite.reported = False
 
     def end_check(self) -> None:
         while self.context.after_check:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections.abc import Hashable
 
 from pytest_torchguard.model import ChildProcess
 from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
@@ -33,6 +34,9 @@ class Leftover(Tracked):
 
     def describe(self) -> Description:
         return self._item.describe()._replace(process=self._process)
+
+    def counted_as(self) -> Hashable:
+        return self._item.counted_as()
 
     def may_end(self, threads_at_work: bool) -> bool:
         return not isinstance(self._item, Event)  # a script's resource tracker cleans up a moment after its end

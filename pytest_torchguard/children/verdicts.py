@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from pytest_torchguard.children.descendants import Child, Launch
 from pytest_torchguard.exit.records import Outcome, ignored_errors
-from pytest_torchguard.exit.signatures import CRASH, HANG, STATUS, Symptom, symptoms, unchecked_child
+from pytest_torchguard.exit.symptoms import Symptom, symptoms, unchecked_child
 from pytest_torchguard.model import ChildProcess, Finding, ProcessEnd
+from pytest_torchguard.system.exits import CRASH, HANG, STATUS
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
 
@@ -75,5 +76,6 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
         first = by_identity.setdefault(finding.identity, finding)
         processes = sorted({*first.processes, *finding.processes}, key=lambda each: (each.rank or 0, each.pid))
         resources = tuple(dict.fromkeys(first.resources + finding.resources))
-        by_identity[finding.identity] = replace(first, processes=tuple(processes), resources=resources)
+        counts = max(first.counts, finding.counts, key=lambda counts: sum(each.number for each in counts))
+        by_identity[finding.identity] = replace(first, processes=tuple(processes), resources=resources, counts=counts)
     return list(by_identity.values())

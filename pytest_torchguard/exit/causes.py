@@ -1,25 +1,27 @@
 """From the symptoms of a bad exit to findings that name its cause."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CauseSearch, shows, some_of
 from pytest_torchguard.exit.records import ExitManifest, Outcome
-from pytest_torchguard.exit.signatures import HANG, SLOW, Symptom, symptoms
+from pytest_torchguard.exit.symptoms import Symptom, symptoms
 from pytest_torchguard.model import SESSION, Finding, Owner, ProcessEnd, counted, printable, under_rules
-from pytest_torchguard.policy.entries import owner_key
+from pytest_torchguard.policy.entries import function_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import RunInfo
-from pytest_torchguard.replay.replayer import CannotReplay, Question, Replay, Replayer, Runner
+from pytest_torchguard.replay.replayer import CannotReplay, Question, Replayer, Runner
 from pytest_torchguard.replay.requests import ReplayRequest
-from pytest_torchguard.replay.search import Search
+from pytest_torchguard.system.exits import FATAL, SLOW
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
 
-_START_UP = Owner("collection", "a conftest.py or a plugin")
-_SECONDS_FOR_A_REPLAYED_HANG = 10
-
-Row = tuple[str, str]
+#: Only a rule for the whole run, or a baseline entry for `*`, accepts its findings.
+_ANY_TEST = Owner("test", "")
+_NO_ENTRY = (
+    "no entry was written: without a test's name it would accept every later one too.\n"
+    "Update again with a larger torchguard_bisect_budget, or with fewer tests. Otherwise accept it by a rule."
+)
 
 
 class ExitBlame:
@@ -66,43 +68,74 @@ class ExitBlame:
     def _keep(self, symptom: Symptom, manifest: ExitManifest, findings: Iterator[Finding]) -> None:
         for finding in findings:
             self.saw_bad_exit |= symptom.signature is not SLOW
-            decided = self._under_rules(finding, manifest)
-            self._found.setdefault((symptom.key, finding.owner), self._policy.conclude(decided))
+            ruled = self._under_rules(finding, manifest)
+            (decided,) = self._policy.conclude([ruled])
+            if decided.accepted_by == "update" and finding.owner in NAMELESS and symptom.signature is not SLOW:
+                decided = replace(ruled, details=(*ruled.details, ("baseline", _NO_ENTRY)))
+            self._found.setdefault((symptom.key, finding.owner), decided)
+
+    def _is_accepted(self, finding: Finding, manifest: ExitManifest) -> bool:
+        return not self._policy.unaccepted([self._under_rules(finding, manifest)])
 
     def _accepted_for(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest) -> list[Owner]:
-        """The owners for whom a rule or the baseline accepts this symptom. If there are any, nothing is replayed."""
-        policy = self._policy
-        entries = policy.baseline.entries if policy.baseline else ()
-        listed = {entry.owner for entry in entries if entry.kind == "exit"}
-        owners = [
-            SESSION,
-            _START_UP,
-            *(Owner("collection", file) for file in manifest.files if file in listed),
+        """The tests and imports for which a rule or the baseline accepts this symptom."""
+        entries = self._policy.baseline.entries if self._policy.baseline else ()
+        listed = {function_key(entry.owner) for entry in entries if entry.kind == "exit"}
+        owners = [START_UP, *(Owner("collection", file) for file in manifest.files if file in listed)]
+        owners += [
+            Owner("test", test) for test in outcome.tests if test in manifest.allow or function_key(test) in listed
         ]
-        tests = (Owner("test", test) for test in outcome.tests)
-        owners += [test for test in tests if test.name in manifest.allow or owner_key(test) in listed]
-        accepted = [owner for owner in owners if policy.accepts(self._under_rules(symptom.finding(owner), manifest))]
-        return [SESSION] if SESSION in accepted else accepted
+        return [owner for owner in owners if self._is_accepted(symptom.finding(owner), manifest)]
 
     def _name(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest) -> Iterator[Finding]:
         if evidence := symptom.evidence:
             tests = [evidence.owner.name] if evidence.owner.type != "fixture" else [*manifest.files]
             command = "" if self._policy.settings.rank else self._replayer.command(tests)  # it has no launcher
             yield symptom.finding(evidence.owner, ("reproduce", command))
-        elif accepted := self._accepted_for(symptom, outcome, manifest):
-            assumed = "assumed", "no test was replayed, because this exit is accepted for this owner"
-            yield from (symptom.finding(owner, assumed) for owner in accepted)
-        elif any(key == symptom.key and (owner.type != "test" or not outcome.tests) for key, owner in self._found):
+        elif self._is_accepted(symptom.finding(_ANY_TEST), manifest):
+            yield symptom.finding(SESSION)
+        elif not outcome.tests and any(key == symptom.key for key, _ in self._found):
+            return  # xdist's controller has imported what its workers have
+        elif (symptom.key, START_UP) in self._found or self._fails_for_no_test(symptom):
             return  # another worker has shown that no test is needed, or that none can be named
         elif symptom.signature is SLOW:
-            yield symptom.finding(SESSION)
+            yield from self._assumed(symptom, outcome, manifest, "it is only slow") or [symptom.finding(SESSION)]
         elif self._no_replays or self._policy.settings.bisect_budget == 0:
-            why = self._no_replays or "torchguard_bisect_budget is 0"
-            suspects = "suspects", _some([test for test in outcome.tests if test in manifest.suspects])
-            yield symptom.finding(SESSION, ("not named", f"no test was replayed, because {why}"), suspects)
+            why = f"no test was replayed, because {self._no_replays or 'torchguard_bisect_budget is 0'}"
+            suspects = "suspects", some_of([test for test in outcome.tests if test in manifest.suspects])
+            nameless = symptom.finding(SESSION, ("not named", why), suspects)
+            yield from self._assumed(symptom, outcome, manifest, why) or [nameless]
         else:
             self._say(f"torchguard: {symptom.summary}. Running tests again to find the cause.")
-            yield from _CauseSearch(symptom, outcome, manifest, self._replayer).findings()
+            yield from self._search(symptom, outcome, manifest)
+
+    def _fails_for_no_test(self, symptom: Symptom) -> bool:
+        found = (each for (key, owner), each in self._found.items() if key == symptom.key and owner.type != "test")
+        return any(each.severity != "accepted" for each in found)
+
+    def _search(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest) -> list[Finding]:
+        def is_excused(finding: Finding) -> bool:
+            return self._policy.settings.update_baseline or self._is_accepted(finding, manifest)
+
+        alike = [symptom, *(symptom._replace(signature=each) for each in FATAL if symptom.fatal)]
+        accepted = {owner.name for each in alike for owner in self._accepted_for(each, outcome, manifest)}
+        search = CauseSearch(symptom, outcome, manifest, self._replayer, is_excused)
+        found = search.findings([test for test in outcome.tests if test in accepted])
+        if not search.unchecked:
+            return found
+        nameless = symptom.finding(SESSION, ("not named", search.unchecked))
+        named = {finding.owner for finding in found}
+        assumed = [
+            each for each in self._assumed(symptom, outcome, manifest, search.unchecked) if each.owner not in named
+        ]
+        if found or assumed:
+            self._say(f"torchguard: not checked whether only what is accepted causes it: {search.unchecked}")
+        return found + assumed or [nameless]
+
+    def _assumed(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest, why: str) -> list[Finding]:
+        """Nothing proves another cause, so it is taken for that of those for which it is accepted."""
+        owners = self._accepted_for(symptom, outcome, manifest)
+        return [symptom.finding(owner, ("assumed", f"it is accepted for this owner, and {why}")) for owner in owners]
 
     def _isolate(self, outcome: Outcome, manifest: ExitManifest) -> None:
         named = {owner.name for _, owner in self._found}
@@ -128,138 +161,13 @@ class ExitBlame:
     def _name_isolated(self, symptom: Symptom, test: str, limit: float) -> Iterator[Finding]:
         file = test.partition("::")[0]
         owner, doubt = symptom.evidence.owner if symptom.evidence else Owner("test", test), ""
-        if any(key == symptom.key and known.name in (file, _START_UP.name) for key, known in self._found):
+        if any(key == symptom.key and known.name in (file, START_UP.name) for key, known in self._found):
             return
         if symptom.evidence is None:
             imported = self._replayer.in_the_suite(ReplayRequest([], [file]), [file], f"collecting {file}", limit)
-            if _shows(symptom, imported):
+            if shows(symptom, imported):
                 owner = Owner("collection", file)
             elif imported.gap:
                 doubt = f"whether collecting the file is enough to cause it: {imported.gap}"
         finding = symptom.finding(owner, ("not checked", doubt), ("reproduce", self._replayer.command([test])))
         yield replace(finding, summary=f"run alone, {finding.summary}")
-
-
-class _CauseSearch:
-    """Replays the tests of one process, or else collects its files, to find the cause of one symptom."""
-
-    def __init__(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest, replayer: Replayer[Symptom]) -> None:
-        self._symptom = symptom
-        self._manifest = manifest
-        self._tests = list(outcome.tests)
-        self._replayer = replayer
-        #: The tests of each replay that exited well, and that replay.
-        self._clean: list[tuple[list[str], Replay[Symptom]]] = []
-        #: How long a replay's exit may take. One that is only as slow as the run's own is no hang.
-        self._exit_timeout = _SECONDS_FOR_A_REPLAYED_HANG + (0 if outcome.end.hung else 2 * outcome.end.seconds)
-        self._any_hung = False
-
-    def findings(self) -> Iterator[Finding]:
-        search = Search(self._tests_break)
-        culprits, why = self._cause(search, self._tests)
-        if culprits is None:
-            yield self._symptom.finding(SESSION, ("not named", why), *self._what_is_known(search))
-        elif culprits:
-            rows = [_certainty(search, culprits), self._assumption()]
-            rows += self._reproduction(culprits, 3 if search.flaky else 1)
-            for test in culprits:
-                others = "only with", "\n".join(other for other in culprits if other != test)
-                yield self._symptom.finding(Owner("test", test), others, *rows)
-        else:
-            yield from self._findings_in_collection()
-
-    def _cause(self, search: Search, candidates: list[str]) -> tuple[list[str] | None, str]:
-        """The culprits, or else None and why there are none."""
-        self._clean.clear()
-        try:
-            culprits = search.cause(candidates, self._manifest.suspects)
-        except CannotReplay as reason:
-            return None, str(reason)
-        if culprits is not None or search.broken:
-            return culprits, "it comes and goes, or it needs many tests together"
-        gap = self._clean[-1][1].gap
-        return None, f"in the replays, {gap}" if gap else "it did not happen again"
-
-    def _request(self, tests: list[str], files: list[str] | None = None) -> ReplayRequest:
-        return ReplayRequest(tests, files, self._manifest.status, self._exit_timeout)
-
-    def _tests_break(self, tests: list[str]) -> bool:
-        what = tests[0] if len(tests) == 1 else counted(len(tests), "test") if tests else "no test"
-        return self._breaks(self._request(tests), self._manifest.files, what)
-
-    def _files_break(self, files: list[str]) -> bool:
-        return self._breaks(self._request([], files), files, f"collecting {counted(len(files), 'file')}")
-
-    def _breaks(self, request: ReplayRequest, files: list[str], what: str) -> bool:
-        replay = self._replayer.in_the_suite(request, files, what)
-        if replay.failure:  # the race that breaks the exit may have struck early, so try once more
-            replay = self._replayer.in_the_suite(request, files, what)
-        if replay.failure:
-            raise CannotReplay(f"the replays prove nothing: {replay.failure}")
-        if _shows(self._symptom, replay):
-            self._any_hung |= any(symptom.signature is HANG for symptom in replay.found)
-            return True
-        self._clean.append((request.tests, replay))
-        return False
-
-    def _assumption(self) -> Row:
-        """Its text is empty unless a replay's exit was given less time than the run's."""
-        text = f"a replay whose exit took over {self._exit_timeout:.0f} s was taken to hang"
-        return "assumed", text if self._any_hung and self._exit_timeout < self._manifest.timeout else ""
-
-    def _what_is_known(self, search: Search) -> Iterator[Row]:
-        """After a search that has named no test."""
-        fewest = min(search.broken, key=len, default=[])
-        yield "it is among", _some(fewest)
-        # A clean replay rules nothing out if the same tests have ended either way, or if a file was not collected.
-        cleared = [
-            [test for test in tests if test not in replay.missed]
-            for tests, replay in self._clean
-            if not (search.flaky or replay.missed.keys() & set(self._manifest.files))
-        ]
-        if cleared:
-            most = max(cleared, key=len)
-            what = f"collection, and {_some(most)}" if most else "collection"
-            yield "ruled out", f"{what}, as the whole cause: {counted(cleared.count(most), 'replay')} exited well"
-        yield "reproduce", self._replayer.command(fewest if 0 < len(fewest) <= 10 else self._manifest.files)
-
-    def _reproduction(self, tests: list[str], tries: int) -> Iterator[Row]:
-        """Check that the command for just these tests shows the symptom. It may need another file's imports."""
-        with contextlib.suppress(CannotReplay):
-            for _ in range(tries):
-                replay = self._replayer.alone(self._request(tests), "without the other files")
-                if _shows(self._symptom, replay):
-                    if all(other.key != self._symptom.key for other in replay.found):
-                        yield "run alone", replay.found[0].summary
-                    break
-            else:
-                tests = self._manifest.files
-        yield "reproduce", self._replayer.command(tests)
-
-    def _findings_in_collection(self) -> Iterator[Finding]:
-        files, search = self._manifest.files, Search(self._files_break)
-        culprits, why = self._cause(search, files)
-        if culprits is None:
-            owners, row = [Owner("collection", "collection")], ("not named", why)
-        else:
-            owners, row = [Owner("collection", file) for file in culprits] or [_START_UP], _certainty(search, culprits)
-        again = "reproduce", self._replayer.command(files if culprits is None else culprits or files[:1])
-        for owner in owners:
-            yield self._symptom.finding(owner, ("needs", "no test, only the imports"), row, self._assumption(), again)
-
-
-def _shows(symptom: Symptom, replay: Replay[Symptom]) -> bool:
-    return any(other.key == symptom.key or (other.fatal and symptom.fatal) for other in replay.found)
-
-
-def _some(names: list[str]) -> str:
-    return f"{counted(len(names), 'test')} from {names[0]} to {names[-1]}" if len(names) > 2 else " and ".join(names)
-
-
-def _certainty(search: Search, culprits: list[str]) -> Row:
-    """Its text is empty if the symptom came every time."""
-    broken, replays = search.tally(culprits)
-    without = len(search.broken) + len(search.clean) - replays
-    text = f"it does not always happen: {broken} of {replays} replays with this cause broke"
-    text += f", and {len(search.broken) - broken} of {without} without it" if without else ""
-    return "how sure", text if broken < replays else ""

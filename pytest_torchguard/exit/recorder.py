@@ -13,9 +13,10 @@ from typing import Any
 
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.exit.records import Evidence, ExitManifest, dump_signal
+from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.tracked import UNOWNED, Creation
+from pytest_torchguard.tracking.tracked import UNOWNED, Creation, PartType
 
 
 class EvidenceCollector:
@@ -56,7 +57,12 @@ class EvidenceCollector:
             evidence = self._evidence(context.thread_creations.get(thread))
             if evidence and thread.ident and not thread.daemon:
                 manifest.threads[thread.ident] = evidence
-        left = [item.creation for item in context.alive(self._scopes.known())]
+        alive = context.alive(self._scopes.known())
+        joined = _joined_at_exit()
+        for item in (item for item in alive if item.part_type is PartType.PROCESS):
+            if evidence := self._evidence(item.creation):
+                manifest.children |= {joined[each]: evidence for each in item.handles() if each in joined}
+        left = [item.creation for item in alive]
         for creation in left:
             if (composite := creation.composite) and (instance := composite.ref()) is not None:
                 if composite.reported or (composite.type.kind or "process") in context.options.kinds_off:
@@ -65,6 +71,12 @@ class EvidenceCollector:
                     manifest.objects[id(instance)] = evidence
         creations = [*left, *filter(None, self._callbacks.values())]
         manifest.suspects = {creation.scope.owner.name for creation in creations}
+
+
+def _joined_at_exit() -> dict[object, int]:
+    """The pids of multiprocessing's children, by their handles. Unlike `active_children()`, this reaps none."""
+    modules = filter(None, (sys.modules.get(f"{package}.process") for package in MULTIPROCESSING))
+    return {("number", child.pid): child.pid for module in modules for child in list(module._children)}
 
 
 def install_exit_hooks(mailbox: Mailbox, manifest: ExitManifest) -> None:

@@ -1,7 +1,7 @@
 """What a process records for the verdict on its exit.
 
 It posts an `ExitManifest` as `manifest` in its mailbox. The files `stderr`, `errors` and `stacks` there hold text that
-is written while it ends.
+is written while it ends. If it hangs, its watcher posts which of its `children` are `still running`.
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ class ExitManifest:
     threads: dict[int, Evidence] = field(default_factory=dict)
     callbacks: dict[object, Evidence | None] = field(default_factory=dict)
     objects: dict[int, Evidence] = field(default_factory=dict)
+    #: The children that multiprocessing will wait for, by pid.
+    children: dict[int, Evidence] = field(default_factory=dict)
     #: The ids of objects that already have a finding, and the files that implement them.
     reported: set[int | str] = field(default_factory=set)
     #: What to mask in its output.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from pytest_torchguard.exit.records import FinishedRun, Outcome, when_it_ended
-from pytest_torchguard.exit.signatures import symptoms
+from pytest_torchguard.exit.symptoms import symptoms
 from pytest_torchguard.model import Fault, Finding, Run, counted, ending, printable
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import BASELINE, RunInfo, Settings
@@ -122,8 +122,8 @@ class ExitVerdict:
         """Return the stale exit entries. There are none if an exit was not seen, since any entry may be for that."""
         if coverage := self._finished.coverage:
             with self._faults.contained(BASELINE):
-                findings = [*self._finished.run.findings, *findings]  # the run has those about its children's exits
-                return coverage.reconcile(self._policy, findings, ["exit"] if saw_all else [])
+                coverage.findings += findings
+                return coverage.reconcile(self._policy, ["exit"] if saw_all else []).stale
         return []
 
     def _write_reports(self, run: Run) -> dict[str, Fault]:

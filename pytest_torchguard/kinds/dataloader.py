@@ -92,6 +92,9 @@ class DeadWorker(Tracked):
         summary = f"worker {self.pid} of a live DataLoader {how}"
         return Description("worker_died", "worker_died", summary=summary, action="stopped")
 
+    def counted_as(self) -> Composite:
+        return self._loader
+
 
 class UnreadBatch(Tracked):
     kind = "shm"
@@ -110,6 +113,9 @@ class UnreadBatch(Tracked):
         return Description(
             self._path, "unread_batch", "prefetched batch file", "left", self._path, warn_reason=warn_reason
         )
+
+    def counted_as(self) -> None:
+        return None
 
     def release(self) -> str:
         raise NotReleased("torch_shm_manager still counts on it")

@@ -172,6 +172,7 @@ def _explain_second_agent(failure: Failure) -> Iterator[str]:
 KIND = Kind(
     "distributed",
     ProcessGroups,
+    hides_repeats=True,  # `if not dist.is_initialized():`
     advice={
         "process_group": "Call torch.distributed.destroy_process_group(), in a `finally` or a fixture's teardown.",
         "rpc_agent": "Call torch.distributed.rpc.shutdown(), in a `finally` or a fixture's teardown.",

@@ -9,10 +9,13 @@ import pytest
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.model import Owner
 from pytest_torchguard.plugin.configuration import read_settings, temporary_folders
+from pytest_torchguard.plugin.forked import ForkedGuard, ForkedTests
 from pytest_torchguard.plugin.guard import Guard
 from pytest_torchguard.plugin.marks import read_marks
+from pytest_torchguard.plugin.path_flags import check_path_flags
 from pytest_torchguard.plugin.results import Results, SessionPayload, encode
-from pytest_torchguard.plugin.startup import Start, runs_tests
+from pytest_torchguard.plugin.starting_over import StartingOver
+from pytest_torchguard.plugin.startup import Start, runs_tests, why_unwatchable
 from pytest_torchguard.plugin.states import check_state_rules, project_states, watch_states
 from pytest_torchguard.plugin.watching import WatcherLink
 from pytest_torchguard.policy.policy import Policy
@@ -35,12 +38,14 @@ def _as_usage_error(config: pytest.Config) -> Iterator[None]:
 
 
 class Activation:
-    def __init__(self, config: pytest.Config, start: Start) -> None:
+    def __init__(self, config: pytest.Config, start: Start | None, starting_over: StartingOver) -> None:
+        """`start` is None if nothing showed early on that this run would guard a test."""
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
         with _as_usage_error(config):
             self._settings = read_settings(config, config.option)
-            if start.replaying:
+            check_path_flags(config)
+            if start and start.replaying:
                 from pytest_torchguard.plugin.replaying import settings_for_replay
 
                 self._settings = settings_for_replay(self._settings)
@@ -56,11 +61,17 @@ class Activation:
             from pytest_torchguard.plugin.collected import CollectedTests
 
             self._collected = CollectedTests(config)
+        self.starting_over = None
+        if start is None:
+            obstacle = why_unwatchable(config, self._settings)
+            if StartingOver.is_asked_of_worker(config) if self._is_worker else not obstacle:
+                self.starting_over = starting_over
+            start = Start(unwatched=obstacle or "the plugin was loaded by pytest_plugins. Pass -p torchguard")
         self.watcher = WatcherLink(config, self._settings, self._faults, start.mailbox, start.unwatched)
 
         reports_here = not (start.replaying or self._is_worker)
         results = Results(config, self._policy, self.watcher, self._session_payload) if reports_here else None
-        for plugin in filter(None, (self, results, self.watcher, self._collected)):
+        for plugin in filter(None, (self, results, self.watcher, self._collected, self.starting_over)):
             config.pluginmanager.register(plugin)
 
     def start_tracking(self) -> None:
@@ -101,6 +112,8 @@ class Activation:
             settings = self._settings
             check_state_rules(self._config, [*settings.allow, *settings.warn, *settings.fail, *in_marks], states)
         if self._marks and runs_tests(self._config.option):
+            if self.starting_over:
+                self.starting_over.end_session()
             self.start_tracking()
         if self._scopes and not (self._marks or marks_may_follow):
             self._scopes.stop()  # it was started on a wrong guess
@@ -111,15 +124,10 @@ class Activation:
                 watch_states(self._scopes, states)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
-                if any(marks.children for marks in self._marks.values()):
-                    from pytest_torchguard.plugin.forked import ForkedTests  # late, like all that guards children
-
-                    self._config.pluginmanager.register(ForkedTests(self._marks, self._restart_guard))
+                self._config.pluginmanager.register(ForkedTests(self._marks, self._restart_guard))
 
     def _restart_guard(self) -> Guard | None:
         """In a fork that runs one test."""
-        from pytest_torchguard.plugin.forked import ForkedGuard
-
         if self._scopes and self.guard:
             with self._faults.contained(_GUARD):
                 inherited = self.guard

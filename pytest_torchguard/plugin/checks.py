@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_torchguard.blame.options import CheckOptions
@@ -63,9 +64,17 @@ class Checks:
 
             findings = clean_up(self._scopes, scope, reported)
         # What a child has shown from inside, such as a crash at its exit, says more than its status seen from here.
-        shown = {(finding.kind, process.pid) for finding in of_children for process in finding.processes}
-        own = [each for each in findings if not any((each.kind, process.pid) in shown for process in each.processes)]
-        return own + of_children
+        shown = {sign for finding in of_children for sign in _signs_of(finding)}
+        return [each for each in findings if shown.isdisjoint(_signs_of(each))] + of_children
+
+    def again(self, scope: OwnerScope, options: CheckOptions) -> list[Finding]:
+        """What is still there of a try that has failed. It then only warned, but its rerun has passed."""
+        self._scopes.reopen(scope)
+        findings = self.final(scope, options)
+        self.close(scope)
+        return [
+            replace(each, details=(*each.details, ("left by", "an earlier try, which failed"))) for each in findings
+        ]
 
     def explain(self, error: BaseException, stderr: str) -> list[str]:
         """Lines on the cause of a test's error, if leaks are known to cause it, and on what else may have."""
@@ -79,3 +88,9 @@ class Checks:
     def close(self, scope: OwnerScope) -> None:
         self._seen_early.pop(scope, None)
         self._scopes.close(scope)
+
+
+def _signs_of(finding: Finding) -> list[object]:
+    """Two findings about a child are the same if they share one. We may know a rank only by its launcher."""
+    signs: list[object] = [(finding.kind, process.pid) for process in finding.processes]
+    return [*signs, finding.subject] if finding.kind == "exit" else signs

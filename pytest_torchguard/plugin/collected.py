@@ -5,8 +5,7 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_torchguard.model import Owner
-from pytest_torchguard.policy.entries import owner_key
+from pytest_torchguard.policy.entries import function_key
 from pytest_torchguard.policy.staleness import Suite
 
 
@@ -24,7 +23,7 @@ class CollectedTests:
         report = yield
         self._incomplete |= not report.passed
         for node in report.result if isinstance(collector, (pytest.File, pytest.Class)) else ():
-            name = owner_key(Owner("test", node.nodeid))
+            name = function_key(node.nodeid)
             self._members[collector.nodeid].add(name.rpartition("::")[2])
             if isinstance(node, pytest.Item):
                 self._cases[name].add(node.nodeid)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_torchguard.plugin.options import ini_value
+from pytest_torchguard.plugin.options import flags_given, ini_value
 from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules
 from pytest_torchguard.policy.settings import Settings, parse_mebibytes, parse_seconds, parse_switch
 from pytest_torchguard.system.ranks import WorldRank, this_rank
@@ -72,6 +72,13 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         size_threshold=number("size_threshold", parse_mebibytes),
         rank=rank,
     )
+
+
+def expects_guarded_tests(config: pytest.Config, settings: Settings) -> bool:
+    """Whether the run has an option that does nothing without them."""
+    rules = settings.allow or settings.warn or settings.fail
+    switches = settings.guard_all or settings.children or settings.cleanup
+    return bool(flags_given(config.option) or settings.baseline or rules or switches)
 
 
 def _of_rank(path: Path | None, rank: WorldRank | None) -> Path | None:

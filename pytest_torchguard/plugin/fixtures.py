@@ -76,6 +76,8 @@ class WiderFixtures:
             guarded=self._scopes.context.current.guarded,
             roots=lambda: [*internals.fixture_holdings(definition), *(vars(test_class).values() if test_class else ())],
         )
+        if failed := self._live.get(definition):  # a rerun sets it up again, with no teardown in between
+            self._scopes.move(list(failed.scope.tracked), failed.scope, scope)
         fixture = self._live[definition] = WiderFixture(definition, scope)
         try:
             with self._running(fixture):

@@ -21,7 +21,7 @@ class ForkedTests:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if unmocked.getpid() != self._pid and item in self._marks and self._marks[item].children:
+        if unmocked.getpid() != self._pid and item in self._marks:
             let_reports_leave_the_fork(Patches(Faults()))  # it must last until the fork ends
             if guard := self._restart_guard():
                 guard.pytest_runtest_setup(item)  # it was registered too late for this call

@@ -25,6 +25,7 @@ from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
 from pytest_torchguard.plugin.references import PytestReferences, SubtestParameters, Tracebacks
 from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
 from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
+from pytest_torchguard.plugin.stderr import share_stderr
 from pytest_torchguard.plugin.stopping import LastTeardown
 from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.policy.policy import Policy
@@ -80,6 +81,8 @@ class Guard:
         self._fixtures_checked: set[str] = set()
         #: The findings of wider fixtures that no report has carried yet.
         self._fixture_findings: list[Finding] = []
+        #: Those of the latest test that left something, in case it is run again.
+        self._failed_tries: list[OwnerScope] = []
         self._interrupted = False
         self._tracebacks = Tracebacks()
         self._gate = ReportGate(config)
@@ -92,6 +95,7 @@ class Guard:
         if self._subtests.are_kept():
             config.pluginmanager.register(self._subtests)
         self._checks = Checks(scopes, start_children(scopes, policy.settings, marks, self._test_with_children))
+        share_stderr(config, scopes.context)
         watch_error_catchers(self._patches, scopes.context.error_hooks.reinstall)
         watch_expected_errors(self._patches, scopes.context.note_error)
 
@@ -103,8 +107,6 @@ class Guard:
         if self._patches.active:
             self.test.set_marks(self._marks.get(item))
             self.scopes.enter(scope)
-        elif item in self._marks:
-            self._faults["forked tests"] = Fault("a test that runs in a forked process needs --torchguard-children")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
@@ -159,23 +161,33 @@ class Guard:
         if test.marks and (test.found_inside or self._checks.is_needed(test.scope)):
             own = self._checks.final(test.scope, self._options_for_test(test, test.marks), test.found_inside)
         self._checks.close(test.scope)
+        raised, own = [each for each in own if each.raised], self._concluded(test, own)
         while test.finished_fixtures:
             self._check_fixture(test.finished_fixtures.pop(0), test)
         self.test, held = None, self._gate.held
         of_fixtures, self._fixture_findings = self._fixture_findings, []
         passed = not (test.failed or test.skipped) and held is not None and held.outcome == "passed"
-        findings = self._reports.write(
-            test.item, [each for each in own if not each.raised], of_fixtures, test.failed, held, teardown
-        )
+        findings = self._reports.write(test.item, own + of_fixtures, test.failed, held, teardown)
         levels = self._levels() if self.policy.settings.html else None
         if test.marks or findings or self._faults or levels:
-            payload = Payload(
-                bool(test.marks), passed, [each for each in own if each.raised] + findings, dict(self._faults), levels
-            )
+            payload = Payload(bool(test.marks), passed, raised + findings, dict(self._faults), levels)
             vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
         if any(map(self.policy.fails, findings)):
             self._last_teardown.finding_has_failed(test.item)
+
+    def _concluded(self, test: RunningTest, own: list[Finding]) -> list[Finding]:
+        """The test's findings that it has not raised, and unless it has failed, what is left of its failed tries."""
+        if not (own or self._failed_tries):
+            return []
+        findings = self.policy.conclude([each for each in own if not each.raised], failed_anyway=test.failed)
+        tries, self._failed_tries = [each for each in self._failed_tries if each.owner == test.scope.owner], []
+        if test.failed:
+            self._failed_tries = [*tries, test.scope]
+        elif test.marks:
+            for scope in tries:  # each by itself, because the baseline counts what one try leaves
+                findings += self.policy.conclude(self._checks.again(scope, self._options_for_test(test, test.marks)))
+        return findings
 
     def _levels(self) -> dict[str, int]:
         """The live total of each kind that the timeline shows."""
@@ -231,8 +243,8 @@ class Guard:
         if fixture.marks and not self._interrupted:
             if not fixture.failed:
                 self._fixtures_checked.add(fixture.scope.owner.name)
-            for finding in self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
-                self._fixture_findings.append(self.policy.conclude(finding, failed_anyway=fixture.failed))
+            if found := self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
+                self._fixture_findings += self.policy.conclude(found, failed_anyway=fixture.failed)
         self._checks.close(fixture.scope)
 
     def guard_running_test(self) -> None:

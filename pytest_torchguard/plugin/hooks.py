@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from pytest_torchguard.plugin import hookspecs, options
+from pytest_torchguard.plugin.lost_marks import refuse_lost_marks
 from pytest_torchguard.plugin.prescan import Sighting, marks_in_sight
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _START: pytest.StashKey[Start | None] = pytest.StashKey()
 _SIGHTING: pytest.StashKey[Sighting] = pytest.StashKey()
 _ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
+_ENVIRON = dict(os.environ)
 _MARK = (
     "torchguard(allow=(), reason=None, cpu_only=False, isolate=False, children=False, grace=None, enabled=True): "
     "fail this test if it leaves a resource behind."
@@ -32,13 +34,10 @@ def _is_off(config: pytest.Config) -> bool:
 def _activate(config: pytest.Config) -> Activation:
     if _ACTIVATION not in config.stash:
         from pytest_torchguard.plugin.activation import Activation
-        from pytest_torchguard.plugin.startup import Start
+        from pytest_torchguard.plugin.starting_over import StartingOver
 
-        if _START in config.stash:
-            unwatched = "the marks could not be seen before collection. Pass --torchguard"
-        else:
-            unwatched = "the plugin was loaded by pytest_plugins. Pass -p torchguard"
-        config.stash[_ACTIVATION] = Activation(config, config.stash.get(_START, None) or Start(unwatched=unwatched))
+        starting_over = StartingOver(config, _ENVIRON, loaded_late=_START not in config.stash)
+        config.stash[_ACTIVATION] = Activation(config, config.stash.get(_START, None), starting_over)
     return config.stash[_ACTIVATION]
 
 
@@ -74,8 +73,10 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 
         neutralise(config.option)
     status = yield
-    if _ACTIVATION in config.stash:
-        config.stash[_ACTIVATION].watcher.finish(int(status or 0))
+    if activation := config.stash.get(_ACTIVATION, None):
+        activation.watcher.finish(int(status or 0))
+        if activation.starting_over:
+            activation.starting_over.if_session_was_ended()
     return status
 
 
@@ -97,6 +98,12 @@ def pytest_collection(session: pytest.Session) -> None:
     expected = config.stash.get(_START, None) and _ACTIVATION in config.stash
     if expected and not config.pluginmanager.has_plugin("dsession"):
         config.stash[_ACTIVATION].start_tracking()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str, obj: object) -> None:
+    if (type(obj) is pytest.MarkDecorator or issubclass(type(obj), type)) and not _is_off(collector.config):
+        refuse_lost_marks(collector, name, obj)
 
 
 @pytest.hookimpl(tryfirst=True)

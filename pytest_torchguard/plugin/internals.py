@@ -94,6 +94,14 @@ def watch_expected_errors(patches: Patches, caught: Callable[..., None]) -> None
     patches.before("process", pytest.ExceptionInfo, "fill_unfilled", caught)
 
 
+def stderr_capture(config: pytest.Config) -> Any:
+    """What captures descriptor 2 in its `tmpfile`, and empties that in `snap` (pytest src/_pytest/capture.py)."""
+    capture = getattr(
+        getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None), "err", None
+    )
+    return capture if hasattr(capture, "targetfd") else None
+
+
 def last_failed_file(config: pytest.Config) -> Path | None:
     folder: Path | None = getattr(getattr(config, "cache", None), "_cachedir", None)
     return folder and folder / "v/cache/lastfailed"

@@ -84,14 +84,15 @@ class _Checks:
         tracked = [item for scope in own for item in scope.tracked if item not in test.from_setup]
         with self._on_the_clock_if_repeated():
             findings = [each.finding for each in preview(self._scopes, tracked, self._options)]
-        return [finding for finding in findings if finding.severity != "note" and not self._policy.accepts(finding)]
+        return self._policy.unaccepted(findings)
 
     def _report(self, reported: list[Reported]) -> None:
         failing = []
-        for each in reported:
-            if self._policy.fails(finding := self._policy.conclude(each.finding)):
-                failing.append(finding := replace(finding, raised=True))
-            self._test.found_inside.append(each._replace(finding=finding))
+        for each, finding in zip(reported, self._policy.conclude([each.finding for each in reported]), strict=True):
+            if self._policy.fails(finding):
+                each = each._replace(finding=replace(finding, raised=True))
+                failing.append(each.finding)
+            self._test.found_inside.append(each)  # any other is judged again at the end, with all that the test leaves
             for part in each.parts if self._policy.settings.cleanup else ():
                 part.creation.scope = self._test.scope  # it is undone only after the test, which may still use it
         if failing:

@@ -6,10 +6,11 @@ from typing import Any
 
 import pytest
 
+from pytest_torchguard.model import without_group
 from pytest_torchguard.plugin.invocation import files_of
 from pytest_torchguard.plugin.progress import reason_and_text
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.replay.requests import Collected, ReplayRequest, without_group
+from pytest_torchguard.replay.requests import Collected, ReplayRequest
 
 #: The values that options have inside a replay, so that it runs plainly and has little to put back.
 _NEUTRAL: dict[str, object] = {

@@ -18,8 +18,7 @@ class ReportWriter:
     def write(
         self,
         item: pytest.Item,
-        own: list[Finding],
-        of_fixtures: list[Finding],
+        new: list[Finding],
         failed_anyway: bool,
         held: pytest.TestReport | None,
         teardown: pytest.TestReport,
@@ -29,10 +28,9 @@ class ReportWriter:
         `held` is the test's passed or skipped report, which has not gone out yet.
         """
         earlier = self._failed_before.get(item, [])
-        if not (own or of_fixtures or earlier):
+        if not (new or earlier):
             return []
         known = {finding.identity for finding in earlier}
-        new = [*(self._policy.conclude(finding, failed_anyway=failed_anyway) for finding in own), *of_fixtures]
         findings = earlier + [finding for finding in new if finding.identity not in known]
         failing = [finding for finding in findings if self._policy.fails(finding)]
         if failing:

@@ -6,13 +6,15 @@ import base64
 import contextlib
 import pickle
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Fault, Finding, Run, Sample
-from pytest_torchguard.plugin.options import flags_given
+from pytest_torchguard.plugin.configuration import expects_guarded_tests
+from pytest_torchguard.plugin.startup import runs_tests
 from pytest_torchguard.plugin.watching import WatcherLink
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import BASELINE
@@ -89,8 +91,16 @@ class Results:
 
     def _add_findings(self, findings: list[Finding]) -> list[Finding]:
         """Returns those that are new. Reruns and other workers may send the same leak again."""
+        if self._coverage:
+            self._coverage.findings += [finding for finding in findings if finding.severity != "note"]
         new = [finding for finding in findings if finding.identity not in self._identities]
         for finding in new:
+            # A leak of a failed try only warned, until the rerun passed.
+            if (
+                finding.severity == "fail"
+                and (warned := replace(finding, severity="warn").identity) in self._identities
+            ):
+                self._run.findings = [f for f in self._run.findings if not (f.failed_anyway and f.identity == warned)]
             self._identities.add(finding.identity)
             self._run.add(finding)
             self._watcher.send_finding(finding)
@@ -162,7 +172,7 @@ class Results:
         if run.guarded and self._coverage:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained(BASELINE):
-                run.stale = self._coverage.reconcile(self._policy, run.findings, kinds)
+                run.stale, run.uncounted = self._coverage.reconcile(self._policy, kinds)
         write_reports(run, settings, final=not self._watcher.will_judge_exit)
         try:
             self._watcher.send_run(run, self._coverage)
@@ -188,8 +198,9 @@ class Results:
         run, lines = self._run, []
         if not run.guarded:
             lines = list(fault_lines(run.faults, self._settings))
-            if flags_given(self._config.option) and not self._config.getoption("collectonly"):
-                lines.append("torchguard: no test was guarded. Pass --torchguard, or mark tests with @torchguard.")
+            if expects_guarded_tests(self._config, self._settings) and runs_tests(self._config.option):
+                advice = "" if self._settings.guard_all else " Pass --torchguard, or mark tests with @torchguard."
+                lines.append(f"torchguard: no test was guarded.{advice}")
         else:
             terminalreporter.write_sep("=", "torchguard")
             with self._faults.contained("the summary"):

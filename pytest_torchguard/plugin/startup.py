@@ -44,15 +44,17 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         return None  # it is read again, and reported, once all options are known
     if not (settings.guard_all or settings.stall or marks_in_sight) or not runs_tests(options):
         return None
-    if unwatched := _why_unwatchable(config, settings):
+    if unwatched := why_unwatchable(config, settings):
         return Start(unwatched=unwatched)
+    if config.pluginmanager.has_plugin("capturemanager"):
+        return None  # stdout is captured by now, so the run has to start over
     try:
         return Start(watch_this_run())
     except OSError as error:
         return Start(unwatched=f"the watcher could not start: {error}")
 
 
-def _why_unwatchable(config: pytest.Config, settings: Settings) -> str:
+def why_unwatchable(config: pytest.Config, settings: Settings) -> str:
     """Empty if this process can be watched."""
     functions = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)}
     if settings.exit_timeout == 0:
@@ -66,8 +68,6 @@ def _why_unwatchable(config: pytest.Config, settings: Settings) -> str:
     from_shell = functions & {("_pytest.config", "console_main"), ("_pytest.config", "_console_main")}
     if not from_shell or list(config.invocation_params.args) != sys.argv[1:]:
         return "pytest.main() was called inside a program"
-    if config.pluginmanager.has_plugin("capturemanager"):
-        return "the plugin was loaded too late"
     return ""
 
 

@@ -4,77 +4,100 @@ import collections
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Finding, in_bytes
-from pytest_torchguard.policy.entries import ANYONE, KEPT_BY, NO_FILE, THROUGH, Entry, named_stack, owner_key
+from pytest_torchguard.model import in_bytes
+from pytest_torchguard.policy.entries import (
+    ANY_COUNT,
+    ANYONE,
+    KEPT_BY,
+    NO_FILE,
+    THROUGH,
+    Entry,
+    Item,
+    function_key,
+    named_stack,
+)
 from pytest_torchguard.policy.rules import LONGEST_LINE, BadInput, did_you_mean, quoted
 from pytest_torchguard.system.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 _HEADER = re.compile(r"torchguard\s+baseline,?\s+format\s+(\d{1,9})", re.IGNORECASE)
-_COLUMNS = "# owner | kind | file | function"
+_COLUMNS = "owner | kind | file | function | count and subject"
+_AMOUNT = re.compile(r"(\*|[0-9]{1,15})(?:\s+(.+?))??(\s*\(warnings?\))?", re.IGNORECASE)
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 _COMMENT = re.compile(r"\s#")
 #: Enough for several hundred thousand entries.
 _MOST_BYTES = 32 << 20
 
-#: A file's last name, a function and a cache's slot.
-_Place = tuple[str, str, str]
-_ANYWHERE = "", "", ""
+#: A file's last name and a function.
+_Place = tuple[str, str]
+_ANYWHERE = "", ""
+#: The comment lines above an entry, and the comment after it.
+_Comments = tuple[tuple[str, ...], str]
 
 
 @dataclass
 class Baseline:
-    #: Each entry, with the comment lines above it and the comment after it.
-    entries: dict[Entry, tuple[tuple[str, ...], str]] = field(default_factory=dict)
-    opening: tuple[str, ...] = (_COLUMNS,)
+    entries: dict[Entry, _Comments] = field(default_factory=dict)
+    opening: tuple[str, ...] = (f"# {_COLUMNS}",)
     closing: tuple[str, ...] = ()
     newline: str = "\n"
 
-    def accepts(self, finding: Finding) -> bool:
-        entries = self.matching(finding)
-        if any(not entry.is_for_cache for entry in entries):
-            return True
-        slots = finding.cache_slots
-        return bool(slots) and all(any(entry.has_slot(slot) for entry in entries) for slot in slots)
+    def accepting(self, item: Item) -> list[Entry]:
+        """The entries that accept the item, as far as their counts go."""
+        return [entry for entry in self.needed_by(item) if entry.has_owner(item.finding.owner)]
 
-    def matching(self, finding: Finding) -> list[Entry]:
-        """The entries that the finding shows to be still needed."""
-        names = ANYONE, _last_name(owner_key(finding.owner))
-        keys = ((finding.kind, name, place) for name in names for place in _places_of(finding))
-        entries = dict.fromkeys(entry for key in keys for entry in self._index.get(key, ()))
-        return [entry for entry in entries if entry.has_owner(finding.owner) and _covers(entry, finding)]
+    def needed_by(self, item: Item) -> list[Entry]:
+        """Those too for a test that would have filled the item's cache, had it come first."""
+        entries = (entry for entry in self._near(item) if entry.has_place_of(item) and entry.has_sort_of(item))
+        return [entry for entry in entries if entry.is_for_cache or entry.has_owner(item.finding.owner)]
+
+    def similar(self, item: Item) -> list[Entry]:
+        """The entries that a user may have expected to accept it."""
+        owner = item.finding.owner
+        near = self._near(item)
+        similar = (
+            each for each in near if each.is_for_cache or (each.has_place_of(item) and each.has_function_of(owner))
+        )
+        return sorted(similar, key=lambda entry: (not entry.has_owner(owner), entry))
+
+    def _near(self, item: Item) -> Iterable[Entry]:
+        finding, slot = item.finding, item.count.slot
+        keys = [(owner, place) for owner in (ANYONE, _short_owner(finding.owner.name)) for place in _places_of(item)]
+        keys += [(KEPT_BY + start, _ANYWHERE) for start in (slot.starts if slot else ())]
+        return dict.fromkeys(entry for key in keys for entry in self._index.get((finding.kind, *key), ()))
 
     @functools.cached_property
     def _index(self) -> dict[tuple[str, str, _Place], list[Entry]]:
         """So that a finding is compared with a few entries, however many there are."""
         index = collections.defaultdict(list)
         for entry in self.entries:
-            place = _last_name(entry.file), entry.function
-            # A cache's entry is looked up by its slot, or by its place alone if the finding's slots are not known.
-            for detail in (entry.detail, KEPT_BY) if entry.is_for_cache else ("",):
-                index[entry.kind, _last_name(entry.owner), (*place, detail)].append(entry)
+            if entry.is_for_cache:
+                index[entry.kind, entry.detail, _ANYWHERE].append(entry)
+                continue
+            index[entry.kind, _short_owner(entry.owner), (_last_name(entry.file), entry.function)].append(entry)
             if entry.owner != ANYONE:
-                index[entry.kind, _last_name(entry.owner), _ANYWHERE].append(entry)
+                index[entry.kind, _short_owner(entry.owner), _ANYWHERE].append(entry)
         return index
 
-    def update(self, add: Iterable[Entry], remove: Iterable[Entry]) -> None:
-        """The comments of a removed entry move to the next one."""
+    def update(self, add: Iterable[Entry], remove: Iterable[Entry], successors: Mapping[Entry, Entry] = {}) -> None:
+        """The comments of a removed entry move to its successor, or else to the next entry."""
         removed = set(remove)
-        kept: dict[Entry, tuple[tuple[str, ...], str]] = {}
+        kept: list[tuple[Entry, _Comments]] = []
         orphaned: list[str] = []
         for entry, (above, after) in self.entries.items():
-            if entry in removed:
+            if entry in removed and entry not in successors:
                 orphaned += (*above, after) if after else above
             else:
-                kept[entry], orphaned = ((*orphaned, *above), after), []
-        self.entries = {**dict.fromkeys(add, ((), "")), **kept}
+                kept.append((successors.get(entry, entry), ((*orphaned, *above), after)))
+                orphaned = []
+        self.entries = _combined([*kept, *((entry, ((), "")) for entry in add)])
         self.closing = (*orphaned, *self.closing)
         vars(self).pop("_index", None)
 
@@ -85,28 +108,35 @@ class Baseline:
         write_atomically(path, self.newline.join([*lines, *self.closing, ""]))
 
 
-def _last_name(owner: str) -> str:
+def _combined(lines: Iterable[tuple[Entry, _Comments]]) -> dict[Entry, _Comments]:
+    """A merge may have doubled an entry. It then has the higher count, and the comments of both."""
+    by_key = collections.defaultdict(list)
+    for entry, comments in lines:
+        by_key[entry.key].append((entry, *comments))
+    return {
+        max(entry for entry, _, _ in same): (
+            tuple(line for _, above, _ in same for line in above),
+            " ".join(dict.fromkeys(after for _, _, after in same if after)),
+        )
+        for same in by_key.values()
+    }
+
+
+def _last_name(file: str) -> str:
     """Without the folder, which differs between an installed package and its source."""
-    return owner.rpartition("/")[2]
+    return file.rpartition("/")[2]
 
 
-def _places_of(finding: Finding) -> Iterator[_Place]:
-    """Each place that an entry for this finding could name."""
-    if finding.origin is None:
+def _short_owner(owner: str) -> str:
+    return _last_name(function_key(owner))
+
+
+def _places_of(item: Item) -> Iterator[_Place]:
+    """Each place that an entry for this item could name."""
+    if item.finding.origin is None:
         yield _ANYWHERE
-    yield from (
-        (_last_name(slot.frame.file), slot.frame.function, KEPT_BY + slot.name) for slot in finding.cache_slots if slot
-    )
-    for file, function in (NO_FILE, finding.subject), *((frame.file, frame.function) for frame in named_stack(finding)):
-        yield _last_name(file), function, ""
-        if not finding.cache_slots:
-            yield _last_name(file), function, KEPT_BY
-
-
-def _covers(entry: Entry, finding: Finding) -> bool:
-    if entry.is_for_cache and finding.cache_slots:
-        return any(map(entry.has_slot, finding.cache_slots))
-    return entry.has_place_of(finding)
+    yield from ((NO_FILE, subject) for subject in item.subjects)
+    yield from ((_last_name(frame.file), frame.function) for frame in named_stack(item.finding))
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -126,9 +156,8 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def parse_baseline(text: str, name: str) -> Baseline:
-    """Format 1 is format 2 without the fifth column, so both give the same entries."""
     baseline = Baseline(newline="\r\n" if "\r\n" in text else "\n")
-    entries: dict[Entry, tuple[list[str], dict[str, None]]] = {}
+    entries: list[tuple[Entry, _Comments]] = []
     comments: list[str] = []
     versioned = False
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
@@ -153,22 +182,26 @@ def parse_baseline(text: str, name: str) -> Baseline:
             continue
         if not versioned:
             raise BadInput(f"{name}:{number}: a baseline begins with 'torchguard baseline, format {FORMAT}'.")
-        entry = _parse_entry(parts, line, f"{name}:{number}")
-        all_above, all_after = entries.setdefault(entry, ([], {}))  # a merge may have doubled it
-        all_above += comments
-        all_after[after], comments = None, []
-    for entry, (all_above, all_after) in entries.items():
-        baseline.entries[entry] = tuple(all_above), " ".join(filter(None, all_after))
-    baseline.closing = tuple(comments)
+        entries.append((_parse_entry(parts, line, f"{name}:{number}"), (tuple(comments), after)))
+        comments = []
+    baseline.entries, baseline.closing = _combined(entries), tuple(comments)
     return baseline
 
 
 def _parse_entry(parts: list[str], line: str, place: str) -> Entry:
+    """This is also the migration: an entry of format 1 or 2 is one without a count, which accepts any amount."""
+    detail = parts.pop() if len(parts) > 4 and parts[-1].startswith((KEPT_BY, THROUGH)) else ""
     if len(parts) not in (4, 5) or not all(parts):
-        raise BadInput(f"{place}: expected 'owner | kind | file | function', not {quoted(line)}.")
-    entry = Entry(*map(unquote, parts))._replace(kind=parts[1].lower())
+        raise BadInput(f"{place}: expected '{_COLUMNS}', not {quoted(line)}.")
+    owner, _, file, function = map(unquote, parts[:4])
+    # Masked as in a finding, so that an entry which has a secret still matches.
+    entry = Entry(owner, parts[1].lower(), file, function, masked(unquote(detail)))
     if entry.kind not in KINDS:
         raise BadInput(f"{place}: {quoted(entry.kind)} is not a kind. {did_you_mean(entry.kind, KINDS)}")
-    if entry.detail and not entry.detail.startswith((KEPT_BY, THROUGH)):
-        raise BadInput(f"{place}: a fifth column begins with 'kept by' or 'through', and a comment with '#'.")
-    return entry._replace(detail=masked(entry.detail))  # as in a finding, so that an older entry still matches
+    if len(parts) == 4:
+        return entry
+    if not (amount := _AMOUNT.fullmatch(parts[4])):
+        expected = "a count such as '2 file' or '* file', or begins with 'kept by' or 'through'"
+        raise BadInput(f"{place}: a fifth column is {expected}, not {quoted(parts[4])}. A comment begins with '#'.")
+    count = ANY_COUNT if amount[1] == "*" else int(amount[1])
+    return entry._replace(subject=unquote(amount[2] or ""), only_warns=bool(amount[3]), most=count)

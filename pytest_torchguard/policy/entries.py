@@ -1,19 +1,31 @@
-"""One line of a baseline: which entries a finding gets, and which findings an entry matches."""
+"""One line of a baseline: which entry a finding gets, and which findings an entry matches."""
 
 import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import PurePath, PureWindowsPath
 from typing import NamedTuple
 from urllib.parse import quote
 
-from pytest_torchguard.model import CacheSlot, Finding, Frame, Owner
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.masking import masked
+from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner, without_group
 
 ANYONE = "*"
 NO_FILE = "-"
-#: The two words with which a fifth column can begin.
+#: The two words with which the last column can begin.
 KEPT_BY, THROUGH = "kept by ", "through "
+WARNING = " (warning)"
+#: Both accept any amount. An update replaces the first by a number, and leaves the user's `*` as it is.
+UNCOUNTED, ANY_COUNT = sys.maxsize, sys.maxsize - 1
 _INSTALLED, _OUTSIDE = "site-packages/", ".../"
 _PLATFORM = ("<", "stdlib/", "site-packages/torch/", "site-packages/_pytest/")
-_NEEDS_ESCAPE = re.compile(r"[%|#\x00-\x1f]|^(\s|[<=>](?=[<=>]))|\s$")
+_NEEDS_ESCAPE = re.compile(r"[%|#\x00-\x1f]|^(\s|[<=>](?=[<=>]))|\s$|\((?=(?i:warnings?)\)$)")
+
+
+def _escaped(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda found: quote(found[0], safe=""), text)
 
 
 class Entry(NamedTuple):
@@ -23,9 +35,22 @@ class Entry(NamedTuple):
     function: str
     #: "kept by SLOT" for a cache, or "through PACKAGE" if an installed package made the resource.
     detail: str = ""
+    #: Empty for any subject.
+    subject: str = ""
+    #: If set, it accepts no failure.
+    only_warns: bool = False
+    #: Its count: the most that one check may find.
+    most: int = UNCOUNTED
 
     def __str__(self) -> str:
-        return " | ".join(_NEEDS_ESCAPE.sub(lambda found: quote(found[0], safe=""), part) for part in self if part)
+        amount = f"{'*' if self.most == ANY_COUNT else self.most} {_escaped(self.subject)}".rstrip()
+        amount = "" if self.most == UNCOUNTED else amount + WARNING * self.only_warns
+        return " | ".join(filter(None, [*map(_escaped, self[:4]), amount, _escaped(self.detail)]))
+
+    @property
+    def key(self) -> "Entry":
+        """Two entries that differ only by their counts are one."""
+        return self._replace(most=UNCOUNTED)
 
     @property
     def is_for_cache(self) -> bool:
@@ -35,22 +60,32 @@ class Entry(NamedTuple):
     def in_project(self) -> bool:
         return not self.file.startswith((NO_FILE, _INSTALLED, _OUTSIDE, *_PLATFORM))
 
-    def has_owner(self, owner: Owner) -> bool:
-        file, _, name = self.owner.partition("::")
-        its_file, _, its_name = owner_key(owner).partition("::")
+    def has_function_of(self, owner: Owner) -> bool:
+        """Whether it is for that test or fixture, though perhaps for another of its cases."""
+        file, _, name = function_key(self.owner).partition("::")
+        its_file, _, its_name = function_key(owner.name).partition("::")
         return self.owner == ANYONE or (name == its_name and _same_file(file, its_file))
 
-    def has_place_of(self, finding: Finding) -> bool:
-        """Whether the finding was made where this entry says."""
+    def has_owner(self, owner: Owner) -> bool:
+        case = self.owner.partition("::")[2]
+        return self.has_function_of(owner) and ("[" not in case or case == case_key(owner.name).partition("::")[2])
+
+    def has_sort_of(self, item: "Item") -> bool:
+        """Whether the item is no worse than what this entry names."""
+        return (not self.subject or self.subject in item.subjects) and item.count.only_warns >= self.only_warns
+
+    def has_place_of(self, item: "Item") -> bool:
+        """Whether it was made, or is kept, where this entry says."""
+        finding = item.finding
+        if self.is_for_cache:
+            return self._has_slot_of(item)
         if finding.origin is None and finding.subject in ("device_memory", "context") and self.owner != ANYONE:
             return True  # not every torch and allocator gives these an origin, as the entry's may have done
         if finding.origin is None or finding.kind == "exit":
-            return self.file == NO_FILE and finding.subject == self.function
+            return self.file == NO_FILE and self.function in item.subjects
         inner, (origin, *outer) = _split_at_origin(finding)
         if self._is_at(origin):
             return True
-        if self.is_for_cache:
-            return any(map(self._is_at, inner + outer))
         # The origin is the innermost frame of the project. It moves inward when a package runs from its source folder,
         package = self.detail.removeprefix(THROUGH)
         if package in PurePath(origin.file).with_suffix("").parts and any(map(self._is_at, outer)):
@@ -58,35 +93,72 @@ class Entry(NamedTuple):
         # and outward when the package is installed. An entry for anyone may also name a library's function.
         return (self.in_project or self.owner == ANYONE) and any(map(self._is_at, inner))
 
-    def has_slot(self, slot: CacheSlot | None) -> bool:
-        return slot is not None and self.detail == KEPT_BY + slot.name and self._is_at(slot.frame)
+    def _has_slot_of(self, item: "Item") -> bool:
+        slot = item.count.slot
+        if slot is None or slot.sort == "refilled" or self.detail.removeprefix(KEPT_BY) not in slot.starts:
+            return False
+        # Any function of the file may be the first to use its cache.
+        return _same_file(self.file, slot.frame.file) or any(map(self._is_at, named_stack(item.finding)))
 
     def _is_at(self, frame: Frame) -> bool:
         return self.function == frame.function and _same_file(self.file, frame.file)
 
 
-def owner_key(owner: Owner) -> str:
+@dataclass(frozen=True, eq=False)
+class Item:
+    """As much of a finding as goes under one entry. That is nearly always the whole."""
+
+    finding: Finding
+    count: Count
+
+    @property
+    def sort(self) -> tuple[str, bool]:
+        return self.finding.subject, self.count.only_warns
+
+    @property
+    def subjects(self) -> list[str]:
+        """Those whose entries accept it."""
+        subject = self.finding.subject
+        return [subject, *filter(None, [KINDS[self.finding.kind].worse_subjects.get(subject)])]
+
+    @property
+    def cache(self) -> CacheSlot | None:
+        slot = self.count.slot
+        return slot if slot and slot.sort == "cache" else None
+
+    def entry(self) -> Entry:
+        """The narrowest for it, without a count."""
+        if slot := self.cache:
+            place = _portable(slot.frame.file), slot.frame.function, KEPT_BY + slot.name
+            return Entry(ANYONE, self.finding.kind, *place, *self.sort)
+        return self.owners_entry()._replace(owner=case_key(self.finding.owner.name))
+
+    def owners_entry(self) -> Entry:
+        """That for all cases of its owner, without a count."""
+        finding, place = self.finding, (NO_FILE, self.finding.subject, "")
+        if finding.origin and finding.kind != "exit":
+            inner, (origin, *_) = _split_at_origin(finding)
+            libraries = [frame.file for frame in inner if not frame.file.startswith(_PLATFORM)]
+            detail = THROUGH + _package(libraries[-1]) if libraries and not origin.file.startswith(_INSTALLED) else ""
+            place = _portable(origin.file), origin.function, detail
+        return Entry(function_key(finding.owner.name), finding.kind, *place, *self.sort)
+
+
+def items_of(findings: Iterable[Finding]) -> list[Item]:
+    return [Item(finding, count) for finding in findings for count in finding.counts]
+
+
+def case_key(owner: str) -> str:
+    """An owner's name as an entry for one parameter case has it."""
+    file, separator, name = without_group(owner).partition("::")
+    function, bracket, parameters = name.partition("[")
+    return file + separator + function + bracket + masked(parameters)
+
+
+def function_key(owner: str) -> str:
     """An owner's name without its parameter ids, and without the group that xdist may append."""
-    file, separator, name = owner.name.partition("::")
+    file, separator, name = owner.partition("::")
     return file + separator + name.partition("[")[0].partition("@")[0]
-
-
-def owner_entry(finding: Finding) -> Entry:
-    owner = owner_key(finding.owner)
-    if finding.origin is None or finding.kind == "exit":
-        return Entry(owner, finding.kind, NO_FILE, finding.subject)
-    inner, (origin, *_) = _split_at_origin(finding)
-    libraries = [frame.file for frame in inner if not frame.file.startswith(_PLATFORM)]
-    detail = THROUGH + _package(libraries[-1]) if libraries and not origin.file.startswith(_INSTALLED) else ""
-    return Entry(owner, finding.kind, _portable(origin.file), origin.function, detail)
-
-
-def cache_entries(finding: Finding) -> list[Entry]:
-    return [
-        Entry(ANYONE, finding.kind, _portable(slot.frame.file), slot.frame.function, KEPT_BY + slot.name)
-        for slot in finding.cache_slots
-        if slot and slot.repeatable
-    ]
 
 
 def _stack(finding: Finding) -> tuple[Frame, ...]:

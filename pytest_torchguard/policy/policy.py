@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_torchguard.model import FAILS_BY, ONLY_WARNS, Finding
 from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.system.unmocked import unmocked
 
 if TYPE_CHECKING:
     from pytest_torchguard.policy.baseline import Baseline
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 class Policy:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._checks = itertools.count()
         self.baseline: Baseline | None = None
         if path := settings.baseline:
             from pytest_torchguard.policy.baseline import Baseline, read_baseline
@@ -24,20 +27,32 @@ class Policy:
                 raise BadInput(f"{path}: no such baseline. Create it with --torchguard-update-baseline.")
             self.baseline = read_baseline(path) if path.exists() else Baseline()
 
-    def accepts(self, finding: Finding) -> bool:
-        """Whether a rule or the baseline does."""
-        in_baseline = self.baseline and finding.severity != "note" and self.baseline.accepts(finding)
-        return finding.severity == "accepted" or bool(in_baseline)
+    def _refused(self, findings: list[Finding]) -> dict[int, Finding]:
+        """By their ids, those that are no notes, and that neither a rule nor the baseline accepts."""
+        undecided = [finding for finding in findings if finding.severity in ("fail", "warn")]
+        if not (self.baseline and undecided):
+            return {id(finding): finding for finding in undecided}
+        from pytest_torchguard.policy.acceptance import refused
 
-    def conclude(self, finding: Finding, *, failed_anyway: bool = False) -> Finding:
-        """`failed_anyway` is whether the owner has failed for another reason."""
+        return refused(undecided, self.baseline)
+
+    def unaccepted(self, findings: list[Finding]) -> list[Finding]:
+        return list(self._refused(findings).values())
+
+    def conclude(self, findings: list[Finding], *, failed_anyway: bool = False) -> list[Finding]:
+        """For all findings of one check, since they add up. `failed_anyway` is whether the owner has failed already."""
+        refused, check = self._refused(findings), (unmocked.getpid(), next(self._checks))
+        return [replace(self._concluded(each, refused.get(id(each)), failed_anyway), check=check) for each in findings]
+
+    def _concluded(self, finding: Finding, refused: Finding | None, failed_anyway: bool) -> Finding:
         settings = self.settings
         if finding.severity in ("accepted", "note"):
             return finding
-        if self.accepts(finding):
+        if refused is None:
             return replace(finding, severity="accepted", accepted_by="baseline", reason="in the baseline")
         if settings.update_baseline:
             return replace(finding, severity="accepted", accepted_by="update", reason="added to the baseline")
+        finding = refused
         if failed_anyway:
             details = dict(finding.details) | {ONLY_WARNS: "it has failed for another reason"}
             return replace(finding, severity="warn", failed_anyway=True, details=tuple(details.items()))

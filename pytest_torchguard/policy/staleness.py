@@ -3,15 +3,18 @@
 import collections
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from pytest_torchguard.model import Finding, Owner
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Finding
 from pytest_torchguard.policy.baseline import Baseline
-from pytest_torchguard.policy.entries import ANYONE, Entry, cache_entries, owner_entry, owner_key
+from pytest_torchguard.policy.entries import ANYONE, UNCOUNTED, Entry, case_key, function_key, items_of
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.shared_baseline import stale_in_every_rank, updating
+from pytest_torchguard.policy.updating import update
 
 
 @dataclass
@@ -26,17 +29,25 @@ class Suite:
     is_whole: bool = False
 
 
+class Reconciled(NamedTuple):
+    stale: list[str]
+    #: How many entries have no count.
+    uncounted: int
+
+
 @dataclass
 class RunCoverage:
-    """How much of the suite a run covered."""
+    """How much of the suite a run covered, and what it found there."""
 
     suite: Suite = field(default_factory=Suite)
     #: For each test function, the node ids that were guarded and passed on their own account.
     passed: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
     fixtures_checked: set[str] = field(default_factory=set)
+    #: Those of every check, also where a rerun or another worker has found the same.
+    findings: list[Finding] = field(default_factory=list)
 
     def add_passed(self, nodeid: str) -> None:
-        self.passed[owner_key(Owner("test", nodeid))].add(nodeid)
+        self.passed[function_key(nodeid)].add(nodeid)
 
     def ran_in_full(self) -> set[str]:
         owners = {test for test, count in self.suite.cases.items() if len(self.passed.get(test, ())) >= count}
@@ -52,12 +63,12 @@ class RunCoverage:
     def has_vanished(self, entry: Entry, root: Path) -> bool:
         if entry.owner == ANYONE:
             return entry.in_project and not (root / entry.file).exists() and not _is_installed(entry.file)
-        file, *names = entry.owner.split("::")
+        file, *names = (owner := function_key(entry.owner)).split("::")
         if not names or file.startswith(("site-packages/", ".../")):
             return False
         if not (root / file).exists():
             return not _is_installed(file)
-        if entry.owner in self.suite.cases or entry.owner in self.fixtures_checked or "." in names[-1]:
+        if owner in self.suite.cases or owner in self.fixtures_checked or "." in names[-1]:
             return False  # a dotted name is a doctest, which only some runs collect
         paths = ["::".join([file, *names[:depth]]) for depth in range(len(names))]
         members = self.suite.members
@@ -69,33 +80,38 @@ class RunCoverage:
         looked_at = bool(missing) or Path(file).name == "conftest.py"
         return looked_at and not re.search(rf"\b{name}\b", (root / file).read_text(errors="replace"))
 
-    def reconcile(self, policy: Policy, findings: Iterable[Finding], kinds: Iterable[str]) -> list[str]:
-        """Return the stale entries of these kinds, or under --torchguard-update-baseline, rewrite the file."""
+    def reconcile(self, policy: Policy, kinds: Iterable[str]) -> Reconciled:
+        """Judge the entries of these kinds. Under --torchguard-update-baseline, rewrite the file."""
         baseline, settings = policy.baseline or Baseline(), policy.settings
-        findings, checked = list(findings), set(kinds) - settings.off
-        used = {entry for finding in findings for entry in baseline.matching(finding)}
-        ran = self.ran_in_full()
-        judged = {
-            entry
-            for entry in baseline.entries
-            if entry.kind in checked and (entry.owner in ran or self.has_vanished(entry, settings.root))
-        }
-        unneeded = list(judged - used)
+        items, checked = items_of(self.findings), set(kinds) - settings.off
+        in_full = self.ran_in_full()
+        ran = in_full | {case_key(nodeid) for cases in self.passed.values() for nodeid in cases if "[" in nodeid}
+
+        def has_run(entry: Entry) -> bool:
+            return entry.kind in checked and not ran.isdisjoint((entry.owner, function_key(entry.owner)))
+
+        def seen_whole(entry: Entry) -> bool:
+            # Another rank may have found more. Whoever fills a cache sees all of it.
+            if entry.most == UNCOUNTED:
+                return has_run(entry) or (entry.is_for_cache and entry.kind in checked)
+            return has_run(entry) and not settings.rank
+
+        used = {entry for item in items for entry in baseline.needed_by(item)}
+        unused = (entry for entry in baseline.entries if entry.kind in checked and entry not in used)
+        unneeded = [entry for entry in unused if has_run(entry) or self.has_vanished(entry, settings.root)]
         if settings.rank and settings.baseline:
             unneeded = stale_in_every_rank(unneeded, checked, settings.baseline, settings.rank)
         if not (settings.update_baseline and settings.baseline):
-            return sorted(map(str, unneeded))
+            return Reconciled(sorted(map(str, unneeded)), _uncounted(baseline, KINDS))
         with updating(settings.baseline) as latest:
+            wanted = [item for item in items if item.finding.accepted_by in ("update", "baseline")]
             latest.update((), unneeded)
-            _add(latest, [finding for finding in findings if finding.accepted_by in ("update", "baseline")])
-        return []
+            update(latest, wanted, self.passed, in_full, seen_whole)
+        return Reconciled([], _uncounted(latest, checked))
 
 
-def _add(baseline: Baseline, findings: list[Finding]) -> None:
-    new = [finding for finding in findings if not baseline.accepts(finding)]
-    # An entry for a cache makes those for single owners needless.
-    baseline.update([entry for finding in new for entry in cache_entries(finding)], ())
-    baseline.update([owner_entry(finding) for finding in new if not baseline.accepts(finding)], ())
+def _uncounted(baseline: Baseline, kinds: Container[str]) -> int:
+    return sum(entry.most == UNCOUNTED and entry.kind in kinds for entry in baseline.entries)
 
 
 def _is_installed(file: str) -> bool:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from pytest_torchguard.model import ProcessEnd, TestRecord, counted, ending, error_line
+from pytest_torchguard.model import ProcessEnd, TestRecord, counted, ending, error_line, without_group
 from pytest_torchguard.policy.settings import RunInfo
-from pytest_torchguard.replay.requests import Collected, ReplayRequest, without_group
+from pytest_torchguard.replay.requests import Collected, ReplayRequest
 from pytest_torchguard.replay.restoring import Originals
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 

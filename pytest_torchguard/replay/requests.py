@@ -1,6 +1,5 @@
 """What a replay is asked to run, and what it tells of its collection."""
 
-import re
 from typing import NamedTuple
 
 
@@ -22,8 +21,3 @@ class Collected(NamedTuple):
     files: list[str]
     #: The files and folders that failed or were skipped, each with the reason.
     uncollected: dict[str, str]
-
-
-def without_group(nodeid: str) -> str:
-    """Under --dist=loadgroup, xdist appends "@group" to a node id. A replay runs without xdist."""
-    return re.sub(r"@[^\]/:]*$", "", nodeid) if "::" in nodeid else nodeid

@@ -1,19 +1,21 @@
 """The text of one finding."""
 
+import collections
 import json
 import linecache
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Finding, Frame, printable
+from pytest_torchguard.model import Finding, Frame, Keeper, printable
 from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
 
 _INDENT = " " * 14
 _WIDTH = 100
+_ALWAYS_SHOWN = ("baseline", "not undone")
 
 
 def headline(finding: Finding) -> str:
@@ -33,23 +35,50 @@ def _source(frame: Frame, root: Path) -> str:
         return ""
 
 
-def _acceptance(finding: Finding) -> str:
-    """What to write in order to accept the finding."""
-    rule = str(narrowest_rule(finding))
-    mark = f'@torchguard(allow={json.dumps(rule, ensure_ascii=False)}, reason="...")'
-    if finding.owner.type == "test":
+def by_object(findings: list[Finding]) -> list[list[Finding]]:
+    """What one object keeps is one message. A check gives the findings about processes first, so they lead."""
+    groups: dict[object, list[Finding]] = collections.defaultdict(list)
+    for finding in findings:
+        groups[(finding.owner, finding.severity, finding.keeper) if finding.keeper else id(finding)].append(finding)
+    return list(groups.values())
+
+
+def _acceptance(findings: Sequence[Finding]) -> str:
+    """What to write in order to accept these findings of one owner."""
+    rules = list(dict.fromkeys(str(narrowest_rule(finding)) for finding in findings))
+    mark = f'@torchguard(allow={json.dumps(rules if rules[1:] else rules[0], ensure_ascii=False)}, reason="...")'
+    if findings[0].owner.type == "test":
         return mark
-    if finding.owner.type == "fixture" and finding.kind != "exit":
+    if findings[0].owner.type == "fixture" and findings[0].kind != "exit":
         return f"{mark}  # on a test that uses the fixture"
-    return f"torchguard_allow = {rule}"
+    return f"torchguard_allow = {rules[0]}"
 
 
-def message(finding: Finding, settings: Settings) -> str:
+def _also_kept(keeper: Keeper, others: Sequence[Finding]) -> Iterator[tuple[str, str]]:
+    """The rows for the other findings about the same object."""
+    lines = [f"{each.summary}{f', {_action(each)} at {each.origin}' if each.origin else ''}" for each in others]
+    yield "object", f"{keeper.path}, a {keeper.class_name}"
+    yield "also keeps", "\n".join(lines)
+
+
+def _action(finding: Finding) -> str:
+    return finding.action or KINDS[finding.kind].action
+
+
+def _details(findings: Sequence[Finding]) -> Iterator[tuple[str, str]]:
+    """Those of the first, and the lines of the others that are about the verdict or the clean-up."""
+    rows = dict(findings[0].details)
+    for label, text in (row for finding in findings[1:] for row in finding.details if row[0] in _ALWAYS_SHOWN):
+        rows[label] = "\n".join(dict.fromkeys(filter(None, [*rows.get(label, "").split("\n"), *text.split("\n")])))
+    yield from rows.items() if findings[1:] else findings[0].details
+
+
+def message(finding: Finding, settings: Settings, others: Sequence[Finding] = ()) -> str:
+    """`others` are the findings about what the same object keeps."""
     lines = [headline(finding), ""]
     if finding.owner.type in ("fixture", "collection"):
         lines += _row(finding.owner.type, finding.owner.name)
-    action = finding.action or KINDS[finding.kind].action
-    for label, place in (f"{action} at", finding.origin), ("called from", finding.called_from):
+    for label, place in (f"{_action(finding)} at", finding.origin), ("called from", finding.called_from):
         if place:
             lines += _row(label, str(place))
             if not finding.secret and (source := _source(place, settings.root)):
@@ -63,13 +92,17 @@ def message(finding: Finding, settings: Settings) -> str:
         lines += _row("in", ", ".join(map(str, finding.processes)), wrap=True)
     if finding.holder:
         lines += _row("kept by", finding.holder)
-    for label, text in finding.details:
+    keeper = finding.keeper if others else None
+    for label, text in *_details([finding, *others]), *(_also_kept(keeper, others) if keeper else ()):
         for index, line in enumerate(text.split("\n")):
             lines += _row("" if index else label, line, wrap=label == "meaning")
     if lines[-1]:
         lines.append("")
-    lines += _row("fix", finding.fix, wrap=True)
-    lines += _row("or accept", _acceptance(finding))
+    whole = (
+        f"Close the {keeper.class_name}, and let go of it. If that is not enough, fix its clean-up: " if keeper else ""
+    )
+    lines += _row("fix", whole + " ".join(dict.fromkeys(each.fix for each in (finding, *others))), wrap=True)
+    lines += _row("or accept", _acceptance([finding, *others]))
     if finding.severity == "note":
         lines += _row("or enforce", f"torchguard_fail = {narrowest_rule(finding)}")
     return "\n".join(lines)
@@ -77,9 +110,9 @@ def message(finding: Finding, settings: Settings) -> str:
 
 def titled_messages(findings: list[Finding], settings: Settings) -> Iterator[str]:
     """Each under its owner's name, as pytest shows a failure."""
-    for finding in findings:
-        yield from ("", f" {printable(finding.owner.name)} ".center(80, "_"), message(finding, settings), "")
+    for first, *others in by_object(findings):
+        yield from ("", f" {printable(first.owner.name)} ".center(80, "_"), message(first, settings, others), "")
 
 
 def messages(findings: list[Finding], settings: Settings) -> str:
-    return "\n\n".join(message(finding, settings) for finding in findings)
+    return "\n\n".join(message(first, settings, others) for first, *others in by_object(findings))

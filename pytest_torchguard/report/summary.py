@@ -1,17 +1,16 @@
 """The closing summary, which stays short however many findings there are."""
 
 import collections
-import textwrap
 from collections.abc import Iterator
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Fault, Finding, Run, counted, in_bytes, printable
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.report.message import message
+from pytest_torchguard.report.message import by_object, message
 
 _GROUPS_SHOWN = 10
 _MESSAGES_SHOWN = 3
-_NOTE_WIDTH = 90
+_SUMMARY_WIDTH = 90
 _MEMORY_OWNERS_SHOWN = 5
 
 
@@ -66,8 +65,14 @@ def _owners(group: list[Finding]) -> str:
 
 def _group_line(group: list[Finding]) -> str:
     first = group[0]
-    where = str(first.cause) if first.cause else first.subject.replace("_", " ")
-    return printable(f"{len(group):>5} {first.severity} {first.kind} at {where}: {_owners(group)}")
+    what = f" at {first.cause}" if first.cause else f": {_briefly(first)}"
+    return printable(f"{len(group):>5} {first.severity} {first.kind}{what}: {_owners(group)}")
+
+
+def _briefly(finding: Finding) -> str:
+    """Its summary. Of a long one the middle goes, because a path ends in the file's name."""
+    text, half = finding.summary, _SUMMARY_WIDTH // 2
+    return text if len(text) <= _SUMMARY_WIDTH else f"{text[:half]}...{text[-half:]}"
 
 
 def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
@@ -78,8 +83,7 @@ def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
     largest_first = sorted(groups.values(), key=lambda group: (-sum(note.size for note in group), -len(group)))
     shown = largest_first if settings.verbose else largest_first[: _GROUPS_SHOWN - 1]
     for group in shown:
-        summary = textwrap.shorten(group[0].summary, _NOTE_WIDTH, placeholder=" ...")
-        yield printable(f"{len(group):>5} note {group[0].kind}: {summary}: {_owners(group)}")
+        yield printable(f"{len(group):>5} note {group[0].kind}: {_briefly(group[0])}: {_owners(group)}")
     if notes and not settings.verbose:
         more = f"and {counted(len(groups) - len(shown), 'more group')}; " if len(shown) < len(groups) else ""
         yield f"      {more}notes fail nothing, and -v shows each with its fix"
@@ -118,9 +122,11 @@ def summary(run: Run, settings: Settings) -> Iterator[str]:
     groups = by_origin([finding for finding in run.findings if finding.severity != "accepted"])
     # pytest has already shown the message of each failure, under its test's name. Show the others here.
     untold = [group[0] for group in groups if settings.report_only or group[0].severity == "warn"]
-    untold = [finding for finding in untold if not finding.failed_anyway]
-    for finding in [*untold, *run.notes] if settings.verbose else untold[:_MESSAGES_SHOWN]:
-        yield from (printable(finding.owner.name), message(finding, settings), "")
+    wanted = {id(finding) for finding in untold if not finding.failed_anyway}
+    whole = {id(finding): same for same in by_object(run.findings) for finding in same if id(finding) in wanted}
+    told = list({id(same): same for finding in untold if (same := whole.get(id(finding)))}.values())
+    for same in [*told, *by_object(run.notes)] if settings.verbose else told[:_MESSAGES_SHOWN]:
+        yield from (printable(same[0].owner.name), message(same[0], settings, same[1:]), "")
     yield f"torchguard: {totals(run, settings)}"
     shown = groups if settings.verbose else groups[:_GROUPS_SHOWN]
     yield from map(_group_line, shown)
@@ -128,3 +134,7 @@ def summary(run: Run, settings: Settings) -> Iterator[str]:
         yield f"      and {counted(len(groups) - len(shown), 'more origin')}; -v shows all"
     yield from _note_lines(run.notes, settings)
     yield from stale_lines(run.stale)
+    if run.uncounted:
+        lack = "lacks a count, and accepts" if run.uncounted == 1 else "lack a count, and accept"
+        fix = "--torchguard-update-baseline adds it once all of the owner's tests have passed"
+        yield f"{counted(run.uncounted, 'baseline entry')} {lack} any amount; {fix}"

@@ -41,6 +41,12 @@ class ProcessEvents:
         self.forking = Listeners(patches, self._patch_forks)
         #: `listener(pid, popen)` after any other start. `popen` is None for a bare pid, and a pid may come twice.
         self.spawned = Listeners(patches, self._patch_spawns)
+        #: `listener(pid, creation)` once the process tracker has recorded a start.
+        self.tracked = Listeners(patches, lambda: None)
+        #: `listener(popen, stdout, stderr)` before `subprocess` starts one, with those two of its arguments.
+        self.popen_starting = Listeners(patches, self._patch_popen)
+        #: `listener(status)` after `os.system`.
+        self.system_returned = Listeners(patches, self._patch_system)
         #: `listener(process)` before multiprocessing starts one. If it returns a function, that is then given the pid.
         self.process_starting = Listeners(patches, self._patch_process_start)
         #: `listener(pid, status)` whenever multiprocessing sees that one of its processes has ended.
@@ -94,6 +100,21 @@ class ProcessEvents:
             self._after(f"{package}.popen_forkserver", "Popen._launch", by_popen)
             self._after(f"{package}.popen_spawn_win32", "Popen.__init__", by_popen)
 
+    def _patch_popen(self) -> None:
+        def starting(popen: Any, stdin: object, stdout: object, stderr: object) -> None:
+            self.popen_starting.tell(popen, stdout, stderr)
+
+        # The constructor calls it on every system, just before the start (cpython Lib/subprocess.py).
+        self._patches.before(_CHECK, subprocess.Popen, "_get_handles", starting)
+
+    def _patch_system(self) -> None:
+        def returned(status: int, *args: object, **kwargs: object) -> None:
+            self.system_returned.tell(
+                os.waitstatus_to_exitcode(status) if os.name == "posix" and status > 0 else status
+            )
+
+        self._after("os", "system", returned)
+
     def _patch_process_start(self) -> None:
         def wrap_start(start: Call) -> Call:
             def wrapper(process: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +154,8 @@ class ProcessEvents:
             self.waited_for.tell(popen.pid, popen.returncode)
 
         # asyncio waits with this (cpython Lib/asyncio/unix_events.py), and so does many a user.
-        self._patches.after(_CHECK, os, "waitpid", waited)
+        if os.name == "posix":
+            self._patches.after(_CHECK, os, "waitpid", waited)
         # `poll` has its own reference to `waitpid`, and passes the status to this method (cpython Lib/subprocess.py).
         self._patches.after(_CHECK, subprocess.Popen, "_handle_exitstatus", handled)
 

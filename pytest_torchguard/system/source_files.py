@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 
 from pytest_torchguard.model import Frame
+from pytest_torchguard.system.own_packages import OwnPackages
 
 RawFrame = tuple[str, int, str]
 
@@ -39,6 +40,7 @@ class SourceFiles:
         self._roots = (_prefix(root), _prefix(os.path.realpath(root)))
         self._stdlib = _prefix(os.path.dirname(enum.__file__))
         self._plugin = _prefix(os.path.dirname(os.path.dirname(__file__)))
+        self._own = None if _INSTALLED.match(self._roots[0]) else OwnPackages(root)
         self._known: dict[str, tuple[CodeOrigin, str]] = {}
 
     def _classify(self, file: str) -> tuple[CodeOrigin, str]:
@@ -47,9 +49,7 @@ class SourceFiles:
         if normal.startswith(self._plugin):
             return CodeOrigin.PLUGIN, file
         if installed := _INSTALLED.match(normal):
-            inside = file[installed.end() :]
-            code_origin = CodeOrigin.PLATFORM if inside.startswith(_FRAMEWORKS) else CodeOrigin.LIBRARY
-            return code_origin, f"site-packages/{inside}"
+            return self._classify_installed(file[: installed.end()], file[installed.end() :])
         if normal.startswith(self._stdlib):
             return CodeOrigin.PLATFORM, "stdlib/" + file[len(self._stdlib) :]
         for root in self._roots:
@@ -58,6 +58,14 @@ class SourceFiles:
         if file.startswith("<doctest"):
             return CodeOrigin.USER, file
         return CodeOrigin.PLATFORM if file.startswith("<") else CodeOrigin.LIBRARY, file
+
+    def _classify_installed(self, site: str, inside: str) -> tuple[CodeOrigin, str]:
+        short = f"site-packages/{inside}"
+        if inside.startswith(_FRAMEWORKS):
+            return CodeOrigin.PLATFORM, short
+        if self._own and (source := self._own.source_of(site, inside)):
+            return CodeOrigin.USER, source
+        return CodeOrigin.USER if self._own and self._own.was_built_here(site, inside) else CodeOrigin.LIBRARY, short
 
     def _look_up(self, file: str) -> tuple[CodeOrigin, str]:
         if file not in self._known:

@@ -17,7 +17,7 @@ from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import Imports
 from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.processes import ProcessEvents
-from pytest_torchguard.system.source_files import SourceFiles
+from pytest_torchguard.system.source_files import SourceFiles, is_inside
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.ages import Ages
 from pytest_torchguard.tracking.clock import Clock
@@ -77,6 +77,10 @@ class TrackerContext:
         self.stacks = Stacks(self.sources)
         self.ages = Ages(self.patches, self.imports, self.sources, lambda: self.current)
         self.clock = Clock()
+        #: Returns what the test runner has captured from descriptor 2 since the last call. None if it captures nothing.
+        self.read_stderr: Callable[[], str] | None = None
+        #: Each is called before the runner empties that capture.
+        self.before_stderr_is_cleared: list[Callable[[], object]] = []
         #: The moment of the latest error whose traceback is known to keep the test's locals in a reference cycle.
         self.last_error = -1
         #: What a tracker can't check in this process, through no fault. Each is a clause for the summary.
@@ -137,9 +141,9 @@ class TrackerContext:
             if creation.composite:
                 break
         if unmocked.get_ident() != self.test_thread:
-            # A background thread works for whoever started it.
+            # A background thread works for whoever started it, unless it serves whoever asks.
             thread = creation.thread = self.creation_of_this_thread()
-            creation.scope = thread.scope
+            creation.scope = self.current if reading.reaches_user and self._is_asked_for(creation) else thread.scope
             if not reading.reaches_user:
                 # A timer that starts its successor must not make each stack longer than the last.
                 repeats = thread.stack[: len(creation.stack)] == creation.stack
@@ -148,6 +152,20 @@ class TrackerContext:
         if reading.exempt and creation.scope.owner.type != "collection":
             creation.scope = UNOWNED
         return creation
+
+    def _is_asked_for(self, creation: Creation) -> bool:
+        """Such a thread opens files for itself too. So only workers count, and what the running owner's code makes."""
+        if not self.serves_anyone(creation.thread):
+            return False
+        has_workers = creation.composite and creation.composite.type.process_noun
+        return bool(has_workers) or any(is_inside(frame, self.current.code) for frame in creation.stack)
+
+    def serves_anyone(self, thread: Creation | None) -> bool:
+        """Whether the thread, or its executor, is an import's or a singleton."""
+        if thread is None or thread.scope.open:
+            return False
+        maker = self.ages.maker_of(thread.composite.ref()) if thread.composite else None
+        return (maker or thread.scope).owner.type in ("collection", "session")
 
     def creation_of_this_thread(self) -> Creation:
         # threading.current_thread() would register a dummy Thread if native code started this one.

@@ -53,6 +53,10 @@ class Kind(NamedTuple):
     takes_project_names: bool = False
     #: Whether a resource has the same name in every run, so that a suggested rule can use that name.
     stable_names: bool = False
+    #: For a subject, a worse one whose baseline entry accepts it too.
+    worse_subjects: Mapping[str, str] = {}
+    #: Whether one owner's leak hides the same leak of the next, which then only seems clean.
+    hides_repeats: bool = False
     #: Whether its totals are in bytes. Otherwise they are counts.
     counts_bytes: bool = False
     #: If set, the HTML report draws its total after each test, under this title.

@@ -34,6 +34,8 @@ class CompositeType(NamedTuple):
     #: What to call its processes and its threads, if they have a better name than that.
     process_noun: str = ""
     thread_noun: str = ""
+    #: If set, only the threads that a function by this name has started are called that. The others only serve them.
+    starts_worker_threads: str = ""
     #: Whether its processes keep their own subject and fix, which tell a zombie from a running process.
     plain_processes: bool = False
     #: If set, the kind of its finding while it has live processes.
@@ -123,6 +125,8 @@ class Creation:
     composite: Composite | None = None
     #: If a background thread created the resource, the creation of that thread.
     thread: Creation | None = None
+    #: Whether another owner has made it, and `scope` only holds it.
+    handed_over: bool = False
 
 
 class PartType(enum.IntEnum):
@@ -206,6 +210,10 @@ class Tracked:
         """Whether Python is sure to release it later, with the other parts of its object. It is then no leak."""
         return False
 
+    def counted_as(self) -> Hashable:
+        """The baseline counts the different values of one line. None is for what varies with the machine or data."""
+        return None if self.native or self.least_total is not None else self
+
     def handles(self) -> Iterable[Hashable]:
         """How to recognise the Python objects that keep it alive. See `heap/handles.py`."""
         return ()
@@ -259,3 +267,6 @@ class Event(Tracked):
 
     def describe(self) -> Description:
         return self._description
+
+    def counted_as(self) -> None:
+        return None  # how often it happens may be a matter of timing

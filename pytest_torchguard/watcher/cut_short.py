@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pytest_torchguard.exit.records import FinishedRun, when_it_ended
-from pytest_torchguard.exit.signatures import parse_dump
+from pytest_torchguard.exit.symptoms import parse_dump
 from pytest_torchguard.model import Fault, JUnitFile, Run, TestRecord, counted, ending, printable
 from pytest_torchguard.policy.settings import RunInfo, Settings
 from pytest_torchguard.report.files import write_reports

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from pytest_torchguard.system.log import Mailbox
@@ -37,13 +38,18 @@ def worker_command(mailbox: Mailbox) -> list[str]:
     return [*_calling("supervisor", "watch_worker"), mailbox.path]
 
 
+def become_watcher_of(arguments: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
+    """Replace this process by a watcher, which starts a new interpreter with these arguments."""
+    os.execve(sys.executable, [*_calling("main", "watch_command"), sys.executable, *arguments], environ)
+
+
 def watch_this_run() -> Mailbox:
     """Turn this process into the watcher. The call returns only in a new child, where the run goes on."""
     for stream in sys.stdout, sys.stderr:
         stream.flush()
     # Start pytest anew if a fork is unsafe: a forked child has no other threads, and can't use a started CUDA.
     if "torch" in sys.modules or thread_count() > 1:
-        os.execv(sys.executable, [*_calling("main", "watch_command"), sys.executable, *sys.orig_argv[1:]])
+        become_watcher_of(sys.orig_argv[1:], os.environ)
     mailbox, inherited = Mailbox.create(), become_parent()
     try:
         pid = fork(inherited)

@@ -91,6 +91,12 @@ def is_descendant(pid: int) -> bool:
     return False
 
 
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return not _status(pid)["State"].startswith("Z")
+    return False
+
+
 def has_default_action(number: int) -> bool:
     """Unlike `signal.getsignal`, this also knows of the handlers that native code has set."""
     status = _status("self")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_torchguard.exit.records import dump_signal
+from pytest_torchguard.exit.records import ExitManifest, dump_signal
 from pytest_torchguard.model import ProcessEnd
 from pytest_torchguard.system.log import MAILBOX_VARIABLE, Mailbox
 from pytest_torchguard.watcher import linux
@@ -128,17 +128,20 @@ class _Exit:
         return self._mailbox.has("stderr")
 
     @functools.cached_property
-    def _timeout(self) -> float:
-        return float(self._mailbox.last("manifest").timeout)
+    def _manifest(self) -> ExitManifest:
+        manifest: ExitManifest = self._mailbox.last("manifest")
+        return manifest
 
     def end_if_hung(self) -> None:
         if self._began is None:
             if self.has_begun:
                 self._began = time.monotonic()
-        elif time.monotonic() > self._began + self._timeout and not self._hung:
+        elif time.monotonic() > self._began + self._manifest.timeout and not self._hung:
             self._hung = True
             os.kill(self._pid, dump_signal())
             _wait_for_dump(self._mailbox.file("stacks"))
+            with contextlib.suppress(OSError):
+                self._mailbox.post("still running", list(filter(linux.is_running, self._manifest.children)))
             _kill_trees([self._pid])
 
     def show_stderr(self) -> None:

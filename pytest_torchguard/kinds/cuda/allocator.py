@@ -41,6 +41,9 @@ class OnDevice(Tracked):
     kind = "cuda"
     part_type = PartType.MEMORY
 
+    def counted_as(self) -> None:
+        return None
+
     def _description(self, noun: str, state: str) -> Description:
         return Description(
             "memory", "device_memory", noun, state, size=self.weight(), unheld_reason=_UNHELD, unheld_fix=_UNHELD_FIX

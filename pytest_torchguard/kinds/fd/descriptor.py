@@ -40,6 +40,9 @@ class Descriptor(Tracked):
     #: Its path, if native code opened it and it is a file.
     native_path = ""
 
+    def counted_as(self) -> Hashable:
+        return self.call if self.call and self.call.is_database else super().counted_as()  # with its -wal and -shm
+
     def address(self) -> str:
         """Empty unless it is a socket that is bound or connected."""
         return ""

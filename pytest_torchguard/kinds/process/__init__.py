@@ -57,6 +57,7 @@ class Processes(Tracker):
         self._started[pid] = self._by_pid[pid] = LiveProcess(context, pid, context.system.now()[1], start.creation)
         self._orphans.running[pid] = start
         self._cycles.watch(pid, start.creation)
+        context.processes.tracked.tell(pid, start.creation)
         if unmocked.get_ident() != context.test_thread:
             self._elsewhere.add(pid)
 
@@ -97,6 +98,7 @@ KIND = Kind(
     action="started",
     timeline_title="Processes",
     kept_on_self="fail",
+    worse_subjects={"zombie": "process"},
     in_children="tasks",  # what a child leaves at its exit is seen as an orphan
     advice={
         "process": "Stop it and wait for it: process.terminate(), then process.wait().",

@@ -107,6 +107,9 @@ class LiveProcess(Tracked):
             return not info.zombie or threads_at_work
         return _sigchld_may_reap() or threads_at_work
 
+    def counted_as(self) -> Hashable:
+        return None if self._is_orphan else self  # orphans are often a pool's workers, one for each core
+
     def handles(self) -> Iterable[Hashable]:
         return [("number", self._pid)]
 

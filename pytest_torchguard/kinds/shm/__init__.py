@@ -125,6 +125,9 @@ class SharedTensor(Shared):
             "tensor", "shared_tensor", "shared tensor", "still alive", size=self._size, name_glob="tensor"
         )
 
+    def counted_as(self) -> None:
+        return None
+
     def handles(self) -> Iterable[Hashable]:
         return [("storage", self._address)]
 

@@ -112,6 +112,7 @@ KIND = Kind(
     check_names=lambda: dict.fromkeys(row.name for row in (*process.ROWS, *_rows_of_torch())),
     takes_project_names=True,
     stable_names=True,
+    hides_repeats=True,
     undoes_notes=True,
     in_children="tasks",
     possible_causes=_possible_causes,

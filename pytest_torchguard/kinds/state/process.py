@@ -176,7 +176,9 @@ ROWS = (
         "Use monkeypatch.setenv(), or `with mock.patch.dict(os.environ):` around the code that changes it.",
         warns=False,
     ),
-    Row("cwd", "the current folder", "os", folder, "Use monkeypatch.chdir(), which puts it back.", "chdir", warns=False),
+    Row(
+        "cwd", "the current folder", "os", folder, "Use monkeypatch.chdir(), which puts it back.", "chdir", warns=False
+    ),
     Row(
         "signal.*",
         "the handler of *",

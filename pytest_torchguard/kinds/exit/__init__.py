@@ -1,7 +1,7 @@
 """A crash, hang or error while an interpreter exits.
 
-The watcher finds pytest's own, and `children/` those of guarded children. The tracker here sees only the
-status of a multiprocessing child, which `join()` does not check.
+The watcher finds pytest's own, and `children/` those of guarded children. The tracker here needs no option. It sees
+what any child writes to stderr, and the status of a multiprocessing child, which `join()` does not check.
 """
 
 import signal
@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from pytest_torchguard.kinds.exit.stderr import ChildrensStderr
 from pytest_torchguard.model import ChildProcess, ending
 from pytest_torchguard.system.backend import is_running
+from pytest_torchguard.system.exits import SIGNATURES
 from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker
@@ -19,11 +21,6 @@ from pytest_torchguard.tracking.tracked import Creation, Description, Tracked
 __tracebackhide__ = True
 
 _UNREAD_STATUS = "unread_status"
-#: Those in `exit/signatures.py`.
-_SIGNATURES = (
-    *("driver_shutting_down", "ipc_producer_terminated", "thread_in_native_code", "crash", "wrong_status", "hang"),
-    *("ignored_error", "slow"),
-)
 
 
 class UnreadStatus(Tracked):
@@ -34,7 +31,7 @@ class UnreadStatus(Tracked):
         self._child = ChildProcess(process.pid, str(process.name), None)
         self.creation = creation
         self.status = 0
-        #: Whether the status was read, or this process has stopped the child and so knows how it ended.
+        #: Whether the status was read, this process has stopped the child, or its exit has a finding.
         self.known = False
 
     @property
@@ -59,7 +56,7 @@ class UnreadStatus(Tracked):
         return [] if process is None else [id(process)]
 
 
-class Statuses(Tracker):
+class Exits(Tracker):
     def __init__(self, context: TrackerContext) -> None:
         super().__init__(context)
         self._running: dict[int, UnreadStatus] = {}
@@ -69,6 +66,10 @@ class Statuses(Tracker):
         context.processes.signalling.add("exit", self._signalling)
         for package in MULTIPROCESSING:
             context.imports.when_loaded("exit", f"{package}.process", self._patch_exitcode)
+        self._stderr = ChildrensStderr(context, self._is_known)
+
+    def poll(self) -> Iterable[Tracked]:
+        return self._stderr.poll()
 
     def _patch_exitcode(self, module: Any) -> None:
         patches, exitcode = self.context.patches, module.BaseProcess.exitcode
@@ -76,7 +77,7 @@ class Statuses(Tracker):
         def read(process: Any) -> object:
             status = exitcode.fget(process)
             if status:
-                patches.notify("exit", self._was_read, process)
+                patches.notify("exit", self._is_known, process.pid)
             return status
 
         # The public way to the status. `join` and `is_alive` don't use it (cpython Lib/multiprocessing/process.py).
@@ -97,8 +98,8 @@ class Statuses(Tracker):
             watched.status = status
             self.context.add(watched)
 
-    def _was_read(self, process: Any) -> None:
-        if watched := self._by_pid.get(process.pid):
+    def _is_known(self, pid: int) -> None:
+        if watched := self._by_pid.get(pid):
             watched.known = True
 
     def _signalling(self, pid: int, number: int) -> None:
@@ -108,10 +109,10 @@ class Statuses(Tracker):
 
 KIND = Kind(
     "exit",
-    Statuses,
-    uses=("thread",),
+    Exits,
+    uses=("thread", "process"),
     action="set up",
-    check_names=lambda: (*_SIGNATURES, _UNREAD_STATUS),
+    check_names=lambda: (*(each.name for each in SIGNATURES), _UNREAD_STATUS),
     stable_names=True,
     in_children="tasks",
     advice={

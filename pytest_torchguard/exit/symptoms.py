@@ -1,75 +1,26 @@
-"""The ways in which an exit goes wrong, each with its explanation and its fix."""
+"""What went wrong in one exit, from what the process has recorded."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_torchguard.exit.records import Evidence, ExitManifest, IgnoredError, Outcome
-from pytest_torchguard.model import ONLY_A_NOTE, Finding, Owner, Resource, Severity, ending
+from pytest_torchguard.model import ONLY_A_NOTE, Count, Finding, Owner, Resource, ending
+from pytest_torchguard.system.exits import (
+    CRASH,
+    DAEMON_THREAD,
+    DRIVER,
+    HANG,
+    IGNORED,
+    PRODUCER,
+    SLOW,
+    STATUS,
+    Signature,
+)
 from pytest_torchguard.system.source_files import RawFrame, SourceFiles
 
 _SLOW_SECONDS = 10
 _LINES_SHOWN = 6
-
-
-class Signature(NamedTuple):
-    name: str
-    meaning: str
-    #: With a place for when the work ends.
-    fix: str
-    #: The words on stderr that identify it, whatever the exit status.
-    words: str = ""
-    severity: Severity = "fail"
-
-
-DRIVER = Signature(
-    "driver_shutting_down",
-    "Something called CUDA after the driver had begun to unload: a thread that was still running, such as "
-    "autograd's, or the destructor of a native extension.",
-    "Join background threads and release CUDA objects before {the_end}. On torch 2.0 a CPU-only "
-    "backward() is enough to cause it; torch 2.1 fixed that cause.",
-    "driver shutting down",
-)
-PRODUCER = Signature(
-    "ipc_producer_terminated",
-    "A CUDA tensor was shared with another process, which never received it or never released it.",
-    "Have the consumer receive and drop each tensor, and join it, before the producer ends.",
-    "Producer process has been terminated",
-)
-DAEMON_THREAD = Signature(
-    "thread_in_native_code",
-    "A daemon thread was inside native code, such as a torch op, when Python shut down, or a native "
-    "thread was never joined.",
-    "Stop and join the thread before {the_end}, and call destroy_process_group() for a process group.",
-    "terminate called without an active exception",
-)
-CRASH = Signature(
-    "crash",
-    "Native code crashed after the program's own work was done, in an exit handler, a destructor or a thread.",
-    "Release the native object, or stop its thread, before {the_end}.",
-)
-STATUS = Signature(
-    "wrong_status",
-    "Something ended the process with its own status, with os._exit() or C's exit().",
-    "Remove the exit handler that does it, with atexit.unregister(), before {the_end}.",
-)
-HANG = Signature(
-    "hang",
-    "At exit Python joins every non-daemon thread and child process, then runs atexit callbacks. "
-    "One of them never returned.",
-    "Stop and join the thread or process, or call atexit.unregister(), before {the_end}.",
-)
-IGNORED = Signature(
-    "ignored_error",
-    "Python prints such an error and exits as if all were well, so the clean-up did not happen.",
-    "Clean up before {the_end}, and call atexit.unregister() for a callback that is no longer needed.",
-)
-SLOW = Signature(
-    "slow",
-    "A thread, a child process or an atexit callback held up the exit.",
-    "Stop and join threads and processes before {the_end}.",
-    severity="warn",
-)
 
 
 class Symptom(NamedTuple):
@@ -99,6 +50,7 @@ class Symptom(NamedTuple):
             resources=(Resource("exit", signature.name),),
             details=tuple(row for row in rows if row[1]),
             fix=signature.fix.format(the_end=the_end),
+            counts=(Count(only_warns=signature.severity != "fail"),),
         )
 
 
@@ -123,7 +75,7 @@ def _ending(outcome: Outcome, manifest: ExitManifest) -> Iterator[Symptom]:
     if outcome.end.hung:
         summary = f"the interpreter hung at exit, and was ended after {manifest.timeout:g} s"
         stacks = outcome.mailbox.text("stacks")
-        for evidence in _hang_evidence(stacks, manifest) or [None]:  # type: ignore[list-item]
+        for evidence in _hang_evidence(stacks, outcome.mailbox.last("still running") or (), manifest) or [None]:  # type: ignore[list-item]
             yield Symptom(HANG, summary, (HANG.name,), stacks.strip(), evidence, fatal=True)
         return
     lines = [line for line in (outcome.stderr or "").splitlines() if line.strip()]
@@ -162,13 +114,18 @@ def _unescaped(text: str) -> str:
     )
 
 
-def _hang_evidence(dump: str, manifest: ExitManifest) -> list[Evidence]:
+def _hang_evidence(dump: str, still_running: Sequence[int], manifest: ExitManifest) -> list[Evidence]:
     stacks = parse_dump(dump)
     main = [(file, function) for file, _, function in next(iter(stacks.values()), ())]
     if main and main[0][1] == "_shutdown":  # joining the non-daemon threads
         return [evidence for ident in stacks if (evidence := manifest.threads.get(ident))]
+    if executors := [file for file, function in main if function == "_python_exit"]:  # joining their threads
+        stuck = (ident for ident, stack in stacks.items() if any(file in executors for file, _, _ in stack))
+        return [evidence for ident in stuck if (evidence := manifest.threads.get(ident))]
+    if [function for _, function in main[-2:]] == ["join", "_exit_function"]:  # joining multiprocessing's children
+        return [manifest.children[pid] for pid in still_running]
     evidence = manifest.callbacks.get(main[-1]) if main else None
-    # multiprocessing's callback joins the children of all tests, so who registered it proves nothing.
+    # multiprocessing's callback serves all tests, so who registered it proves nothing.
     return [evidence] if evidence and main[-1][1] != "_exit_function" else []
 
 

@@ -1,0 +1,62 @@
+"""Starting pytest again under the watcher, when collection has found marks that nothing showed before it.
+
+The first session ends as usual, so that plugins and exit callbacks release what they hold. It only prints nothing more.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_torchguard.watcher.launch import become_watcher_of
+
+_KEY = "torchguard_start_over"
+
+
+class StartingOver:
+    """It is registered in a run that has no watcher but could have one, and in the xdist workers of such a run."""
+
+    def __init__(self, config: pytest.Config, environ: Mapping[str, str], *, loaded_late: bool) -> None:
+        """`environ` is from before any test module was imported."""
+        self._config = config
+        self._environ = environ
+        self._loaded_late = loaded_late
+        #: The real stdout, once the session is being ended.
+        self._stdout: int | None = None
+
+    @staticmethod
+    def is_asked_of_worker(config: pytest.Config) -> bool:
+        return _KEY in vars(config)["workerinput"]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_KEY] = True
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if _KEY in getattr(node, "workeroutput", {}) and self._stdout is None:
+            self.end_session()
+
+    def end_session(self) -> NoReturn:
+        if hasattr(self._config, "workerinput"):
+            vars(self._config)["workeroutput"][_KEY] = True
+        else:
+            advice = "Pass -p torchguard" if self._loaded_late else "Import the mark in a conftest.py"
+            print(f"\ntorchguard: starting over, in order to watch the exit. {advice} to save that time.", flush=True)
+            self._stdout = os.dup(1)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        pytest.exit("torchguard is starting over", returncode=pytest.ExitCode.INTERRUPTED)
+
+    def if_session_was_ended(self) -> None:
+        if self._stdout is None:
+            return
+        atexit._run_exitfuncs()  # an exec would skip them
+        sys.stdout.flush()
+        os.dup2(self._stdout, 1)
+        os.chdir(self._config.invocation_params.dir)
+        args = self._config.invocation_params.args
+        launcher = sys.orig_argv[1 : len(sys.orig_argv) - len(args)]
+        become_watcher_of([*launcher, *["-ppytest_torchguard"] * self._loaded_late, *args], self._environ)
