@@ -5,11 +5,12 @@ import sys
 import time
 from typing import Any
 
-from pytest_torchguard.system.backend import ProcessInfo, SpareDescriptor
+from pytest_torchguard.system.backend import ProcessInfo, SpareDescriptor, is_running
 from pytest_torchguard.system.faults import IgnoreOSError
-from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
+from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked, wait_until
 
 FD_FOLDER = "/proc/self/fd"
+_SECONDS_FOR_AN_EXEC = 0.25
 _SIZES_FILE = "/proc/self/statm"
 
 
@@ -89,7 +90,15 @@ class Linux:
         return line.replace(b"\0", b" ").decode(errors="replace").strip()
 
     def variable(self, pid: int, name: str) -> str | None:
-        pairs = (os.fsdecode(entry).partition("=") for entry in self._process_file(pid, "environ").split(b"\0"))
+        text = b""
+
+        def is_readable() -> bool:
+            nonlocal text
+            text = self._process_file(pid, "environ")
+            return bool(text) or not is_running(self, pid)
+
+        wait_until(is_readable, _SECONDS_FOR_AN_EXEC)  # the file is empty in the middle of one
+        pairs = (os.fsdecode(entry).partition("=") for entry in text.split(b"\0"))
         return next((value for key, _, value in pairs if key == name), None)
 
     def is_on_a_core(self, native_id: int | None) -> bool:
