@@ -40,7 +40,7 @@ def _on_the_path(
     steps = _as_far_as_filled(group, holder.steps, calls, context)
     starts = tuple(itertools.accumulate(step_text(step, context.sources) for step in holder.steps))
     is_cache = (
-        not any(map(_grows, steps, (None, *steps)))
+        not any(map(_grows, steps))
         and are_constant(steps, group.main_part.creation.stack, scope.owner, context.sources)
         and not _is_filled_by(scope.code, steps, context)
     )
@@ -59,7 +59,10 @@ def _as_far_as_filled(
 ) -> Sequence[Step]:
     """The path up to the first object that was made in one go with the leak. How that holds its parts is no matter."""
     is_one_of_many = group.composite is None and group.main_part.counted_as() is None  # as a model's tensors are
+    has_a_helper = any(context.sources.code_origin(file) is not CodeOrigin.PLATFORM for file, _, _ in calls)
     for end, step in enumerate(steps, 1):
+        if has_a_helper and is_a(step.source, logging.Logger):
+            return steps[:end]  # its handlers are a list, but the usual cache: `if not logger.handlers:`
         makers = [_filler_of(step.source), *methods_of(type(step.target), {"__init__"})]
         if any(is_inside(frame, code) for code in makers for frame in calls):
             return steps[:end]
@@ -82,10 +85,8 @@ def _filler_of(cache: object) -> CodeType | None:
     return function.__code__ if type(function) is FunctionType else None
 
 
-def _grows(step: Step, before: Step | None) -> bool:
+def _grows(step: Step) -> bool:
     """Whether the next caller's object would go beside this one, as in a list."""
-    if before and is_a(before.source, logging.Logger):
-        return False  # its handlers are the usual cache: `if not logger.handlers:`
     has_keys = type(step.source) is LRU_CACHE or is_a(step.source, dict) or is_a(step.source, tuple)
     return not step.name and (not has_keys or step.text.startswith(".<"))
 

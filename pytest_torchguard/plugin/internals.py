@@ -1,6 +1,7 @@
 """Every private API of pytest, pluggy and xdist that we use. `tests/plugin/test_internals.py` pins each."""
 
 import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Callable
@@ -100,6 +101,14 @@ def stderr_capture(config: pytest.Config) -> Any:
         getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None), "err", None
     )
     return capture if hasattr(capture, "targetfd") else None
+
+
+def say_no_more(config: pytest.Config, last_line: str) -> None:
+    """Whatever is written to the terminal after this line is dropped."""
+    if config.pluginmanager.has_plugin("terminalreporter"):
+        writer = config.get_terminal_writer()
+        writer.write(f"{last_line}\n", flush=True)
+        writer._file = io.StringIO()
 
 
 def last_failed_file(config: pytest.Config) -> Path | None:

@@ -1,6 +1,6 @@
 """Starting pytest again under the watcher, when collection has found marks that nothing showed before it.
 
-The first session ends as usual, so that plugins and exit callbacks release what they hold. It only prints nothing more.
+The first session ends as usual, so that plugins and exit callbacks release what they hold. It only prints no summary.
 """
 
 import atexit
@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_torchguard.plugin.internals import say_no_more
 from pytest_torchguard.watcher.launch import become_watcher_of
 
 _KEY = "torchguard_start_over"
@@ -24,8 +25,7 @@ class StartingOver:
         self._config = config
         self._environ = environ
         self._loaded_late = loaded_late
-        #: The real stdout, once the session is being ended.
-        self._stdout: int | None = None
+        self._has_ended = False
 
     @staticmethod
     def is_asked_of_worker(config: pytest.Config) -> bool:
@@ -37,7 +37,7 @@ class StartingOver:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if _KEY in getattr(node, "workeroutput", {}) and self._stdout is None:
+        if _KEY in getattr(node, "workeroutput", {}) and not self._has_ended:
             self.end_session()
 
     def end_session(self) -> NoReturn:
@@ -45,17 +45,15 @@ class StartingOver:
             vars(self._config)["workeroutput"][_KEY] = True
         else:
             advice = "Pass -p torchguard" if self._loaded_late else "Import the mark in a conftest.py"
-            print(f"\ntorchguard: starting over, in order to watch the exit. {advice} to save that time.", flush=True)
-            self._stdout = os.dup(1)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            say_no_more(self._config, f"\ntorchguard: starting over, to watch the exit. {advice} to save that time.")
+            self._has_ended = True
         pytest.exit("torchguard is starting over", returncode=pytest.ExitCode.INTERRUPTED)
 
     def if_session_was_ended(self) -> None:
-        if self._stdout is None:
+        if not self._has_ended:
             return
         atexit._run_exitfuncs()  # an exec would skip them
         sys.stdout.flush()
-        os.dup2(self._stdout, 1)
         os.chdir(self._config.invocation_params.dir)
         args = self._config.invocation_params.args
         launcher = sys.orig_argv[1 : len(sys.orig_argv) - len(args)]

@@ -208,3 +208,39 @@ def test_daemon_thread_inside_a_torch_op(suite):
     """)
     result = suite.guarded("-otorchguard_grace=0")
     assert result.verdicts == [*CULPRIT, ("test_culprit", "fail", "thread")]
+
+
+def test_hang_on_a_leaked_child_names_its_test_without_a_replay(suite):
+    suite.write("""
+        import multiprocessing, time
+        FORK = multiprocessing.get_context("fork")
+
+        def test_daemon(): FORK.Process(target=time.sleep, args=(600,), daemon=True).start()
+        def test_culprit(): FORK.Process(target=time.sleep, args=(600,)).start()
+    """)
+    result = suite.guarded("-otorchguard_exit_timeout=1", "-otorchguard_grace=0")
+    assert ([each for each in result.verdicts if each[2] == "exit"], result.replays) == (CULPRIT, 0)
+
+
+def test_hang_on_an_executors_task_names_its_test_without_a_replay(suite):
+    suite.write("""
+        import concurrent.futures, time
+        KEPT = []
+
+        def test_culprit():
+            KEPT.append(concurrent.futures.ProcessPoolExecutor(1))
+            KEPT[0].submit(time.sleep, 600)
+    """)
+    result = suite.guarded("-otorchguard_exit_timeout=1", "-otorchguard_grace=0")
+    assert (result.verdicts, result.replays) == ([*CULPRIT, ("test_culprit", "fail", "process")], 0)
+
+
+@pytest.mark.parametrize("flags", [(), ("-pxdist", "-n1")], ids=["serial", "xdist"])
+def test_childs_last_words_fail_its_owner_without_an_option(suite, flags):
+    result = suite.check_scenario("last_words", *flags)
+    assert 'ended with status 134, after "driver shutting down"' in result.failure_of("test_process")
+
+
+def test_childs_abort_is_unchecked_without_capture(suite):
+    result = suite.write("import subprocess\ndef test_it(): subprocess.run('kill -ABRT $$', shell=True)").guarded("-s")
+    assert (result.status, "nothing found; a child aborted" in result.output) == (0, True)

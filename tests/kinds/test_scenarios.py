@@ -6,7 +6,7 @@ PSUTIL_BACK_END = """
 from pytest_torchguard.system import linux
 linux.available = lambda: False
 """
-WITHOUT_TORCH = ["fd", "process", "thread", "shm", "fixtures"]
+WITHOUT_TORCH = ["fd", "process", "thread", "shm", "fixtures", "serving_threads"]
 WITH_TORCH = [pytest.param(name, marks=pytest.mark.torch) for name in ("dataloader", "state", "checkpoint", "teardown")]
 
 

@@ -1,5 +1,6 @@
 """Each private API that we use. One of these fails when a new release changes it."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -134,3 +135,13 @@ def test_cpython_internals():
     assert sys.modules["_frozen_importlib"]._ModuleLockManager("name")._name == "name"
     assert callable(sys.modules["_frozen_importlib"]._find_spec)
     assert "name" not in sys.modules["_frozen_importlib"]._module_locks
+
+
+def test_stderr_capture(pytestconfig):
+    capture = internals.stderr_capture(pytestconfig)
+    if pytestconfig.getoption("capture") != "fd":
+        assert capture is None
+    else:
+        assert os.path.sameopenfile(capture.tmpfile.fileno(), 2)
+        os.write(2, b"written")
+        assert capture.snap() == "written"

@@ -95,18 +95,19 @@ def test_each_plugin_name_loads_it_once(suite, names):
     assert "exit was clean" in result.output
 
 
-def test_loading_by_pytest_plugins_says_that_exit_is_unwatched(suite):
+@pytest.mark.linux
+def test_loading_by_pytest_plugins_starts_over_to_watch_the_exit(suite):
     suite.write(MARKED).write("pytest_plugins = ['pytest_torchguard']", "conftest.py")
     output = suite.command(sys.executable, "-m", "pytest").output
     assert "5 failed, 3 passed" in output
-    assert "exit was not watched: the plugin was loaded by pytest_plugins" in output
+    assert "interpreter exit was clean" in output
 
 
 def test_marks_that_no_search_can_see_still_guard(suite):
     suite.write("import pytest\npytestmark = getattr(pytest.mark, 'torch' + 'guard')\n" + LEAK)
-    result = suite.plain()
+    result = suite.plain("-otorchguard_exit_timeout=0")
     assert result.junit("failure") == ["test_leaks"]
-    assert "exit was not watched: the marks could not be seen" in result.output
+    assert "exit was not watched: torchguard_exit_timeout is 0" in result.output
 
 
 def test_mark_without_the_plugin_warns(suite):

@@ -16,7 +16,7 @@ HELPERS = """
         return started
 
     KEPT, BY_NAME, LOOKED_UP, TRIED, GOTTEN, BY_PID, MAYBE = [], {}, {}, {}, {}, {}, []
-    LAZY = NUMBER = LATEST = CURRENT = MADE_EXECUTOR = None
+    LAZY = NUMBER = LATEST = MADE_EXECUTOR = None
     STARTED, OPTIONS = False, SimpleNamespace(quiet=False, logs=[])
     DEFAULTS = collections.defaultdict(lambda: file())
     Split = enum.Enum("Split", "TRAIN TEST")
@@ -114,6 +114,24 @@ HELPERS = """
 
     STORE = Store()
 
+    class Server:
+        def __init__(self): self.threads = [thread(), thread()]
+
+    def lazy_server():
+        global SERVER
+        SERVER = SERVER or Server()
+
+    SERVER, NUMBERED, STARTS = None, {}, 0
+
+    def register_numbered(): NUMBERED[len(NUMBERED)] = file()
+
+    def counted():
+        global STARTS
+        STARTS += 1
+        thread()
+
+    def add_handler(): logging.getLogger("grows").addHandler(logging.FileHandler(os.devnull))
+
     def register(): KEPT.append(file())
     def register_as(name): BY_NAME[name] = file()
 
@@ -124,11 +142,6 @@ HELPERS = """
     def replace_latest():
         global LATEST
         LATEST = thread()
-
-    def replace_current():
-        global CURRENT
-        CURRENT = Store()
-        CURRENT.log()
 """
 CACHES = [
     "once()",
@@ -150,11 +163,16 @@ CACHES = [
     "STORE.index",
     "STORE.log()",
     "lazy_executor()",
+    "lazy_server()",
+    "looked_up(2)",
 ]
 #: What an old test does, and what a new one does.
 LEAKS = [
-    *[(call, call) for call in ("register()", "register_if_wanted()", "replace_latest()", "replace_current()")],
-    ("register_as('a')", "register_as('a')"),
+    *[(call, call) for call in ("register()", "register_if_wanted()", "register_numbered()", "counted()")],
+    *[(call, call) for call in ("replace_latest()", "add_handler()") * 2],
+    ("BY_NAME['own'] = file()", "BY_NAME['own'] = file()"),
+    *[("logging.root.addHandler(logging.FileHandler(os.devnull))",) * 2],
+    ("register_as('a')", "register_as('b')"),
     ("KEPT.append(Store().log())", "KEPT.append(Store().log())"),
     ("Store().log().header()", "KEPT.append(file())"),
     ("Store().body()", "Store().body()"),
@@ -179,7 +197,7 @@ def test_cache_is_accepted_for_whoever_fills_it_and_nothing_else_is(project):
     old, new = zip(*LEAKS, strict=True)
     project.write(module(cache=CACHES, old=old)).guarded("--torchguard-update-baseline")
     recorded = (project.path / "known.txt").read_text()
-    assert "* | fd | helpers.py | keyed | kept by keyed('test_it.py')\n" in recorded
+    assert "* | fd | helpers.py | keyed | 1 file | kept by keyed('test_it.py')\n" in recorded
     assert "test_cache" not in recorded
     assert "pid" not in recorded.replace("helpers.py | by_pid", "")
 
@@ -193,4 +211,4 @@ def test_cache_that_loses_its_decorator_leaks_anew(project):
     project.write(source).guarded("--torchguard-update-baseline")
     result = project.write(source.replace("@functools.cache", "")).guarded()
     assert result.junit("failure") == ["test_it"]
-    assert result.report["stale"] == ["* | thread | test_it.py | start | kept by start()"]
+    assert result.report["stale"] == ["* | thread | test_it.py | start | 1 thread | kept by start()"]

@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from harness import ABORT_AT_EXIT, XDIST
+from harness import XDIST
 
 OLD_SUITE = """
 import functools, pytest
@@ -22,9 +24,9 @@ def test_first_user(): shared()
 def test_second_user(): shared()
 def test_fixture_user(careless): pass
 """
-CACHE = "* | fd | test_it.py | shared | kept by shared()"
-FIXTURE = "test_it.py::careless | fd | test_it.py | careless"
-OLD = "test_it.py::test_old | fd | test_it.py | test_old"
+CACHE = "* | fd | test_it.py | shared | 1 file | kept by shared()"
+FIXTURE = "test_it.py::careless | fd | test_it.py | careless | 1 file"
+OLD = "test_it.py::test_old[2] | fd | test_it.py | test_old | 1 file"
 FIXED = OLD_SUITE.replace("open(__file__)", "None")
 
 
@@ -82,7 +84,7 @@ def test_library_cache_is_accepted_for_whoever_fills_it(suite):
     suite.ini("torchguard_baseline = known.txt\npythonpath = site-packages").write(library, "site-packages/lib.py")
     suite.write("import lib\ndef test_a(): lib.connect()\ndef test_b(): lib.connect()")
     suite.guarded("--torchguard-update-baseline")
-    assert entries(suite) == ["* | fd | site-packages/lib.py | connect | kept by connect()"]
+    assert entries(suite) == ["* | fd | site-packages/lib.py | connect | 1 file | kept by connect()"]
     assert suite.guarded("-k", "test_b").verdicts == [("test_b", "accepted", "fd")]
 
 
@@ -91,7 +93,12 @@ def test_entry_holds_for_the_installed_package_and_for_its_source(suite):
     suite.write(library, "src/shards/io.py").write(library, "site-packages/shards/io.py")
     suite.ini("torchguard_baseline = known.txt").write("import shards.io\ndef test_it(): shards.io.start()")
     suite.guarded("--torchguard-update-baseline", "-o", "pythonpath=site-packages")
-    assert entries(suite) == ["test_it.py::test_it | fd | test_it.py | test_it | through shards"]
+    assert entries(suite) == ["test_it.py::test_it | fd | src/shards/io.py | start | 1 raw_descriptor"]
+    assert suite.guarded("--torchguard-strict", "-o", "pythonpath=src").status == 0
+    suite.write(
+        "torchguard baseline, format 2\ntest_it.py::test_it | fd | test_it.py | test_it | through shards", "known.txt"
+    )
+    assert suite.guarded("--torchguard-strict", "-o", "pythonpath=site-packages").status == 0
     assert suite.guarded("--torchguard-strict", "-o", "pythonpath=src").status == 0
 
 
@@ -155,8 +162,8 @@ def test_entry_for_what_is_not_blamed_on_its_owner_is_stale_and_an_update_drops_
     assert (result.report["stale"], result.verdicts) == (ENTRIES.splitlines()[1:], [("careless", "fail", "fd")])
     suite.guarded("--torchguard-update-baseline")
     assert (suite.path / "known.txt").read_text().splitlines() == [
-        "torchguard baseline, format 2",
-        "test_it.py::careless | fd | test_it.py | test_careless",
+        "torchguard baseline, format 3",
+        "test_it.py::careless | fd | test_it.py | test_careless | 1 file",
     ]
 
 
@@ -173,7 +180,7 @@ def test_entry_for_a_note_is_stale_and_an_update_drops_it(suite):
 def test_partial_update_keeps_the_other_entries_of_format_1(suite):
     suite.ini("torchguard_baseline = known.txt").write(NOT_BLAMED).write(ENTRIES, "known.txt")
     suite.guarded("--torchguard-update-baseline", "-k", "fixed")
-    lines = [line for line in ENTRIES.replace("format 1", "format 2").splitlines() if "test_fixed" not in line]
+    lines = [line for line in ENTRIES.replace("format 1", "format 3").splitlines() if "test_fixed" not in line]
     assert (suite.path / "known.txt").read_text().splitlines() == lines
 
 
@@ -184,11 +191,73 @@ def test_damaged_baseline_is_never_overwritten(adopted):
     assert "known.txt:6" in result.output
 
 
+GROWING = """
+    import multiprocessing.pool, os, pytest, threading
+    KEPT, SIZE = [], int(os.environ["SIZE"])
+
+    @pytest.fixture(scope="module")
+    def logs():
+        yield KEPT
+
+    @pytest.mark.parametrize("case", range(SIZE))
+    def test_adds_to_a_fixture(logs, case): logs.append(open(__file__))
+
+    def test_more_cores(): OWN.append(multiprocessing.pool.ThreadPool(SIZE))
+
+    @pytest.mark.parametrize("case", range(SIZE))
+    def test_more_cases(case): OWN.append(open(__file__))
+
+    def test_more_pools(): OWN.extend(multiprocessing.pool.ThreadPool(1) for _ in range(SIZE))
+    def test_more_files(): OWN.extend(open(__file__) for _ in range(SIZE))
+
+    def test_more_threads():
+        for _ in range(SIZE):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+    def test_more_blocks(leak_guard):
+        for _ in range(SIZE):
+            with leak_guard.block():
+                OWN.append(open(__file__))
+
+    OWN = []
+"""
+
+
+def test_only_more_of_a_leak_fails(suite, mode):
+    suite.ini("torchguard_baseline = known.txt").write(GROWING).setenv("SIZE", "2")
+    suite.guarded("--torchguard-update-baseline")
+    suite.setenv("SIZE", "1")
+    assert suite.guarded("--torchguard-strict", *mode).status == 0
+    suite.setenv("SIZE", "3")
+    result = suite.guarded(*mode)
+    assert result.junit("failure") == [f"test_more_{what}" for what in ("blocks", "files", "pools", "threads")]
+    assert result.junit("error") == []
+    assert re.findall(r"(accepts|found) .* (\d file)", result.failure_of("test_more_files")) == [
+        ("accepts", "2 file"),
+        ("found", "3 file"),
+    ]
+
+
 @pytest.mark.linux
-def test_exit_finding_is_recorded_and_then_costs_no_replay(suite):
-    suite.ini("torchguard_baseline = known.txt").write(f"def test_it():\n    {ABORT_AT_EXIT}")
-    suite.guarded("--torchguard-update-baseline", *XDIST)
-    assert entries(suite) == ["test_it.py::test_it | exit | - | crash"]
-    result = suite.guarded(*XDIST)
-    assert (result.status, result.replays, result.verdicts) == (0, 0, [("test_it", "accepted", "exit")])
-    assert suite.write("def test_it(): pass").guarded("--torchguard-strict").status == 1
+@pytest.mark.torch
+def test_format_2_opens_whole_and_an_update_tells_namesakes_apart(suite):
+    source = """
+        import functools, torch
+
+        @functools.cache
+        def loader(): return torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+
+        def test_epoch(): list(loader())
+    """
+    old = "* | dataloader | site-packages/torch/utils/data/dataloader.py | __iter__ | kept by loader()._iterator"
+    suite.ini("torchguard_baseline = known.txt").write(source)
+    result = suite.write(f"torchguard baseline, format 2\n# why\n{old}", "known.txt").guarded("--torchguard-strict")
+    assert (result.status, "1 baseline entry lacks a count" in result.output) == (0, True)
+    assert "lacks a count" not in suite.guarded("--torchguard-update-baseline").output
+    assert (suite.path / "known.txt").read_text().splitlines()[1:] == [
+        "# why",
+        "* | dataloader | test_it.py | loader | 1 dataloader | kept by loader()._iterator",
+    ]
+    result = suite.write(source.replace("test_epoch", "test_new"), "test_new.py").guarded()
+    assert result.junit("failure") == ["test_new"]
+    assert "accepts  * | dataloader | test_it.py" in result.failure_of("test_new")

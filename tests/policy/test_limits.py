@@ -3,8 +3,9 @@
 import pytest
 
 from pytest_torchguard import State
-from pytest_torchguard.model import CacheSlot, Finding, Frame, Owner
+from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner
 from pytest_torchguard.policy import baseline
+from pytest_torchguard.policy.entries import Entry, items_of
 from pytest_torchguard.policy.rules import BadInput, parse_rule
 from pytest_torchguard.policy.settings import parse_seconds
 
@@ -56,11 +57,11 @@ def test_baseline_that_is_too_large(tmp_path):
 def test_finding_is_compared_with_few_of_many_entries(monkeypatch, entry):
     parsed = baseline.parse_baseline(HEADER + "\n".join(map(entry.format, range(1000))), "leaks.txt")
     frame = Frame("a.py" if "| a.py" in entry else "a7.py", 1, "load_7")
-    slots = (CacheSlot(frame, "LOGS[7]"),)
-    finding = Finding("fd", "fail", Owner("test", "t.py::test"), "", "file", frame, (frame,), cache_slots=slots)
-    compared, covers = [], baseline._covers
-    monkeypatch.setattr(baseline, "_covers", lambda entry, finding: compared.append(entry) or covers(entry, finding))
-    assert parsed.accepts(finding)
+    counts = (Count(slot=CacheSlot(frame, "LOGS[7]", ("LOGS", "LOGS[7]"), "cache")),)
+    finding = Finding("fd", "fail", Owner("test", "t.py::test"), "", "file", frame, (frame,), counts=counts)
+    compared, has_place_of = [], Entry.has_place_of
+    monkeypatch.setattr(Entry, "has_place_of", lambda entry, item: compared.append(entry) or has_place_of(entry, item))
+    assert parsed.accepting(*items_of([finding]))
     assert len(compared) == 1
 
 

@@ -66,7 +66,7 @@ def test_allow_beats_fail_and_fail_beats_warn(tmp_path, options, of_note, of_war
 
     def verdict(severity):
         found = Finding("state", severity, Owner("test", "test_it"), "", "cwd", resources=(Resource("state", "cwd"),))
-        decided = policy.conclude(under_rules(found, policy.settings.rules()))
+        (decided,) = policy.conclude([under_rules(found, policy.settings.rules())])
         return "dropped" if decided.severity == "note" and decided.accepted_by else decided.severity
 
     assert [verdict(each) for each in ("note", "warn", "fail")] == [of_note, of_warning, of_failure]

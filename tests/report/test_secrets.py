@@ -99,5 +99,5 @@ def test_no_output_has_a_secret_and_entries_outlast_a_rotation(suite, mode):
     written += [(suite.path / name).read_text() for name in ("report.json", "report.html", "junit.xml")]
     run("Zq81", gate, "--torchguard-update-baseline")
     assert [text for text in (*written, (suite.path / "leaks.txt").read_text()) if "Zq" in text] == []
-    assert "* | fd | test_it.py | client | kept by CLIENTS['***']" in (suite.path / "leaks.txt").read_text()
+    assert "* | fd | test_it.py | client | 1 socket | kept by CLIENTS['***']" in (suite.path / "leaks.txt").read_text()
     assert run("Yy55", gate, "--torchguard-strict").status == 0

@@ -113,7 +113,7 @@ def test_signature_in_a_pipe():
 
 
 def test_words_of_a_signature_in_the_work():
-    run(FORK, os.write, 2, WARNING.encode())
+    run(FORK, os.write, 2, b"Producer process has been terminated")
     subprocess.run([sys.executable, "-c", "print('driver shutting down')"], capture_output=True)
 
 
