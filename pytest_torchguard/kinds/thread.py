@@ -1,9 +1,11 @@
 """Python threads. Native thread pools never show up here."""
 
+import _thread
 import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
+from types import FunctionType
 from typing import Any
 
 from pytest_torchguard.system.imports import MULTIPROCESSING
@@ -16,6 +18,8 @@ from pytest_torchguard.tracking.release import NotReleased
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, Description, PartType, Tracked
 
 __tracebackhide__ = True
+
+_NOT_SAFE = "a thread can't be stopped safely from outside"
 
 
 class LiveThread(Tracked):
@@ -52,7 +56,32 @@ class LiveThread(Tracked):
         return [] if thread is None else [id(thread)]
 
     def release(self) -> str:
-        raise NotReleased("a thread can't be stopped safely from outside")
+        raise NotReleased(_NOT_SAFE)
+
+
+class BareThread(Tracked):
+    """One from `_thread.start_new_thread`. It has no object, so it is known by the call of its function."""
+
+    kind = "thread"
+    part_type = PartType.THREAD
+
+    def __init__(self, function: object, creation: Creation) -> None:
+        self._name = function.__name__ if type(function) is FunctionType else "_thread"
+        self.creation = creation
+        self.has_ended = False
+
+    def alive(self) -> bool:
+        return not self.has_ended
+
+    def describe(self) -> Description:
+        fix = "Tell it to stop, and wait for that. A threading.Thread can be joined."
+        return Description(self._name, "thread", "thread", "still running", repr(self._name), fix=fix)
+
+    def may_end(self, threads_at_work: bool) -> bool:
+        return True
+
+    def release(self) -> str:
+        raise NotReleased(_NOT_SAFE)
 
 
 class Threads(Tracker):
@@ -60,6 +89,8 @@ class Threads(Tracker):
         super().__init__(context)
         # Timers and executors start their threads by this too (cpython Lib/threading.py, concurrent/futures/thread.py).
         context.patches.wrap(threading.Thread, "start", self._wrap_start)
+        # `threading` has its own reference to this, from its import.
+        context.patches.wrap(_thread, "start_new_thread", self._wrap_bare_start)
         # An executor starts its threads for its first tasks, and a queue its feeder for the first item.
         context.ages.watch("thread", "concurrent.futures.thread", "ThreadPoolExecutor")
         for package in MULTIPROCESSING:
@@ -76,6 +107,27 @@ class Threads(Tracker):
                     live.is_starting = False
 
         return wrapper
+
+    def _wrap_bare_start(self, start: Call) -> Call:
+        def wrapper(*args: Any) -> Any:
+            bare = self.context.patches.notify("thread", self._bare, *args[:1]) if args and callable(args[0]) else None
+            if bare is None:
+                return start(*args)
+
+            def run(*its_args: Any, **kwargs: Any) -> None:
+                try:
+                    args[0](*its_args, **kwargs)
+                finally:
+                    bare.has_ended = True
+
+            ident = start(run, *args[1:])
+            self.context.add(bare)
+            return ident
+
+        return wrapper
+
+    def _bare(self, function: object) -> BareThread | None:
+        return BareThread(function, self.context.creation()) if self.context.current.guarded else None
 
     def _starting(self, thread: threading.Thread) -> LiveThread | None:
         if thread in self.context.thread_creations:

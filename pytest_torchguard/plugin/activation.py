@@ -74,6 +74,11 @@ class Activation:
         for plugin in filter(None, (self, results, self.watcher, self._collected, self.starting_over)):
             config.pluginmanager.register(plugin)
 
+    @property
+    def has_marks(self) -> bool:
+        """Whether any were expected, or known after collection."""
+        return bool(self.guard or self._marks)
+
     def start_tracking(self) -> None:
         """The earlier the better: it must see what test modules create as they are imported."""
         if self._scopes is None and _GUARD not in self._faults:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from pytest_torchguard.plugin import hookspecs, options
-from pytest_torchguard.plugin.lost_marks import refuse_lost_marks
+from pytest_torchguard.plugin.lost_marks import refuse_lost_marks, warn_of_late_marks
 from pytest_torchguard.plugin.prescan import Sighting, marks_in_sight
 
 if TYPE_CHECKING:
@@ -112,6 +112,13 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if not _is_off(config) and (_ACTIVATION in config.stash or any(map(_asks_for_guard, session.items))):
         marks_may_follow = config.stash.get(_SIGHTING, None) is not Sighting.ARGUMENT
         _activate(config).start_guard(session.items, marks_may_follow=marks_may_follow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    activation = session.config.stash.get(_ACTIVATION, None)
+    if session.testscollected and not (_is_off(session.config) or (activation and activation.has_marks)):
+        warn_of_late_marks(session)
 
 
 def _asks_for_guard(item: pytest.Item) -> bool:

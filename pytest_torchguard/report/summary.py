@@ -1,6 +1,7 @@
 """The closing summary, which stays short however many findings there are."""
 
 import collections
+import textwrap
 from collections.abc import Iterator
 
 from pytest_torchguard.kinds import KINDS
@@ -83,7 +84,8 @@ def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
     largest_first = sorted(groups.values(), key=lambda group: (-sum(note.size for note in group), -len(group)))
     shown = largest_first if settings.verbose else largest_first[: _GROUPS_SHOWN - 1]
     for group in shown:
-        yield printable(f"{len(group):>5} note {group[0].kind}: {_briefly(group[0])}: {_owners(group)}")
+        summary = textwrap.shorten(group[0].summary, _SUMMARY_WIDTH, placeholder=" ...")
+        yield printable(f"{len(group):>5} note {group[0].kind}: {summary}: {_owners(group)}")
     if notes and not settings.verbose:
         more = f"and {counted(len(groups) - len(shown), 'more group')}; " if len(shown) < len(groups) else ""
         yield f"      {more}notes fail nothing, and -v shows each with its fix"

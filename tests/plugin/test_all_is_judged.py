@@ -181,3 +181,11 @@ def test_path_after_a_space_is_refused_where_it_loses_the_ini_file(suite, monkey
 def test_run_with_gate_options_that_guards_nothing_says_so(suite, mode, option, says_so):
     result = suite.ini(option).write("", "known.txt").write(LEAK).plain(*mode)
     assert (result.status, "no test was guarded" in result.output) == (0, says_so)
+
+
+def test_mark_that_a_plugin_applies_too_late_is_said(suite, mode):
+    plugin = "import pytest\n@pytest.fixture(autouse=True)\ndef guard(request): request.applymarker('torchguard')"
+    suite.ini("pythonpath = .").write(plugin, "late.py").write("pytest_plugins = 'late'", "conftest.py").write(LEAK)
+    assert "got its torchguard mark after collection" in suite.plain(*mode).output
+    suite.write("from pytest_torchguard import torchguard\npytest_plugins = 'late'", "conftest.py")
+    assert suite.plain(*mode).junit("failure") == ["test_leaks"]

@@ -105,7 +105,13 @@ AMOUNT = FIELD | st.just("a (warning)"), st.booleans(), st.integers(0, 10**9) | 
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.builds(Entry, *PLACE, *AMOUNT) | st.tuples(*PLACE).map(lambda p: Entry(*p)), max_size=5, unique_by=lambda e: e.key))
+@given(
+    st.lists(
+        st.builds(Entry, *PLACE, *AMOUNT) | st.tuples(*PLACE).map(lambda p: Entry(*p)),
+        max_size=5,
+        unique_by=lambda e: e.key,
+    )
+)
 def test_any_names_survive_a_round_trip(tmp_path_factory, entries):
     path, baseline = tmp_path_factory.getbasetemp() / "round-trip.txt", Baseline()
     baseline.update(entries, [])

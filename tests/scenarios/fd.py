@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import io
 import logging
@@ -122,3 +123,12 @@ def test_builtin_fixtures(capfd, caplog, tmp_path):
     os.write(1, b"raw")
     logging.getLogger().warning("%s", open(__file__))
     assert capfd.readouterr().out == "raw"
+
+
+def test_keeps_a_file_for_the_next():
+    KEPT.append(open(__file__))  # expect fail fd
+
+
+def test_native_file_in_place_of_that_one():
+    KEPT.pop().close()
+    ctypes.CDLL(None).open(os.__file__.encode(), os.O_RDONLY)  # expect fail fd without origin

@@ -1,3 +1,4 @@
+import _thread
 import concurrent.futures
 import importlib
 import threading
@@ -57,3 +58,11 @@ def test_what_an_import_makes(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("chatty")
+
+
+def test_bare_thread():
+    _thread.start_new_thread(threading.Event().wait, ())  # expect fail thread
+
+
+def test_bare_thread_that_ends():
+    _thread.start_new_thread(threading.Event().wait, (), {"timeout": 0.1})

@@ -6,6 +6,7 @@ open into tracked resources. It lists all descriptors only if their count shows 
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import re
@@ -29,6 +30,8 @@ from pytest_torchguard.tracking.singletons import GPU_DEVICES, is_singleton, mat
 from pytest_torchguard.tracking.tracked import CompositeType, Creation, OwnerScope, Tracked
 
 _DATABASE_SUFFIX = r"-(wal|shm|journal)$"
+#: How many descriptors every poll looks at. All of them would take too long.
+_LATEST = 8
 #: Fixed in the C runtime.
 _WINDOWS_DESCRIPTOR_LIMIT = 8192
 
@@ -60,6 +63,9 @@ class Descriptors(Tracker):
         super().__init__(context)
         #: What was open at the last poll.
         self.known = self._scan()
+        self._first = {*self.known, 0, 1, 2}
+        #: Closing one of these must not hide, in the count, that native code has opened another.
+        self._latest: list[int] = []
         self._count = context.system.count_descriptors()
         self._openings = Openings(context, self.known)
         self._native = context.shared(NativeCalls)
@@ -77,7 +83,9 @@ class Descriptors(Tracker):
 
     def poll(self) -> Iterable[Tracked]:
         count = self.context.system.count_descriptors()
-        return () if count == self._count and not (self._openings.recorded or self._native.opened) else self._new(count)
+        closed = [fd for fd in self._latest if fd in self.known and file_identity(fd) != self.known[fd]]
+        is_as_before = count == self._count and not (closed or self._openings.recorded or self._native.opened)
+        return () if is_as_before else self._new(count, closed)
 
     def note_fixture(self, fixture: OwnerScope) -> None:
         self._of_fixtures.note(fixture)
@@ -85,14 +93,17 @@ class Descriptors(Tracker):
     def likely_fixtures(self, left: list[Tracked], fixtures: list[OwnerScope]) -> dict[Tracked, OwnerScope]:
         return self._of_fixtures.owners([item for item in left if isinstance(item, Descriptor)], fixtures)
 
-    def _new(self, count: int) -> Iterator[Tracked]:
+    def _new(self, count: int, closed: list[int]) -> Iterator[Tracked]:
         native, self._native.opened = self._native.opened, {}
         known_before = len(self.known)
+        for fd in closed:
+            del self.known[fd]
         yield from self._recorded(native)
         unexplained = count - self._count - (len(self.known) - known_before)
         self._count = count
         if unexplained:
             yield from self._unrecorded(unexplained)
+        self._latest = [fd for fd in itertools.islice(reversed(self.known), _LATEST) if fd not in self._first]
 
     def _recorded(self, native: dict[int, tuple[Creation, NativeCall]]) -> Iterator[OpenDescriptor]:
         """The descriptors whose opening was seen, and which are still open."""
