@@ -10,8 +10,11 @@ from pytest_torchguard.model import CacheSlot, Count
 def counts_of(groups: list[Group], slots: list[CacheSlot | None], warnings: list[bool]) -> tuple[Count, ...]:
     """For the groups of one line, each with its slot and with whether it only warns."""
     things: dict[tuple[bool, CacheSlot | None], set[Hashable]] = collections.defaultdict(set)
+    first_slots: dict[object, CacheSlot] = {}
     for group, slot, only_warns in zip(groups, slots, warnings, strict=True):
-        things[only_warns, slot].add(_counted_as(group))
+        if (thing := _counted_as(group)) is None and slot:  # each tensor of a model has a path of its own
+            slot = first_slots.setdefault((slot.key, slot.sort), slot)
+        things[only_warns, slot].add(thing)
     return tuple(Count(len(each), only_warns, slot) for (only_warns, slot), each in things.items())
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_torchguard.blame.caches import cache_slot, is_older
 from pytest_torchguard.blame.counts import counts_of
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.holders import MORE_STEPS, Holder, find_holders
+from pytest_torchguard.blame.holders import MORE_STEPS, Holder, find_holders, holders_of_each
 from pytest_torchguard.blame.leaks import Leak
 from pytest_torchguard.heap.paths import is_container
 from pytest_torchguard.kinds import KINDS
@@ -185,14 +185,14 @@ def _cache_slots(
     groups: list[Group], holders: list[Holder], scope: OwnerScope, context: TrackerContext
 ) -> list[CacheSlot | None]:
     """That of each group. One line may fill several, as with `shard("train")` and `shard("test")`."""
+    holders_of = holders_of_each(groups, holders, context)
     slots: list[CacheSlot | None] = []
-    uncached: dict[object, CacheSlot | None] = {}  # one search is enough for all leaks with such a stack
+    uncached: dict[object, CacheSlot | None] = {}  # one look is enough for all leaks with such a stack
     for group in groups:
         if (stack := group.main_part.creation.stack) in uncached:
             slots.append(uncached[stack])
             continue
-        own = find_holders([group], context, more_steps=0)[0] if holders and len(groups) > 1 else holders
-        slots.append(slot := cache_slot(group, own, scope, context))
+        slots.append(slot := cache_slot(group, holders_of(group), scope, context))
         if not (slot and slot.sort == "cache"):
             uncached[stack] = slot
     return slots

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from pytest_torchguard.blame.groups import Group
@@ -78,6 +78,23 @@ def find_holders(
             found |= dict(walk.in_large_containers())
             return _in_words(_chains(list(found.values()), walk), place), walk.steps_left < 0
     return [], False
+
+
+def holders_of_each(
+    groups: list[Group], holders: list[Holder], context: TrackerContext
+) -> Callable[[Group], list[Holder]]:
+    """`holders` are those of all the groups. One walk from each of their globals saves a search for each group."""
+    if len(groups) == 1 or not holders:
+        return lambda group: holders
+    starts = {(each.module, each.steps[0].text): each.steps[0].target for each in holders if each.steps}
+    places = [[Root(*name, value)] for name, value in starts.items()]
+    walks = [(place, chains_to(groups, place, context)) for place in places]
+
+    def holders_of(group: Group) -> list[Holder]:
+        found = [each for place, chains in walks if group in chains for each in _in_words([chains[group]], place)]
+        return found or find_holders([group], context, more_steps=0)[0]
+
+    return holders_of
 
 
 def _searches(

@@ -63,7 +63,7 @@ class Activation:
             self._collected = CollectedTests(config)
         self.starting_over = None
         if start is None:
-            obstacle = why_unwatchable(config, self._settings)
+            obstacle = why_unwatchable(config, self._settings) or starting_over.obstacle(self._settings)
             if StartingOver.is_asked_of_worker(config) if self._is_worker else not obstacle:
                 self.starting_over = starting_over
             start = Start(unwatched=obstacle or "the plugin was loaded by pytest_plugins. Pass -p torchguard")

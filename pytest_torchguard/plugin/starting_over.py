@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_torchguard.plugin.internals import say_no_more
+from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.watcher.launch import become_watcher_of
 
 _KEY = "torchguard_start_over"
@@ -25,7 +26,12 @@ class StartingOver:
         self._config = config
         self._environ = environ
         self._loaded_late = loaded_late
+        self._advice = "Pass -p torchguard" if loaded_late else "Import the mark in a conftest.py"
         self._has_ended = False
+
+    def obstacle(self, settings: Settings) -> str:
+        """A rank may have met the others by now, and a launcher's rendezvous works only once."""
+        return f"marks were found late, and a rank can't start over. {self._advice}" if settings.rank else ""
 
     @staticmethod
     def is_asked_of_worker(config: pytest.Config) -> bool:
@@ -44,8 +50,8 @@ class StartingOver:
         if hasattr(self._config, "workerinput"):
             vars(self._config)["workeroutput"][_KEY] = True
         else:
-            advice = "Pass -p torchguard" if self._loaded_late else "Import the mark in a conftest.py"
-            say_no_more(self._config, f"\ntorchguard: starting over, to watch the exit. {advice} to save that time.")
+            last_line = f"\ntorchguard: starting over, to watch the exit. {self._advice} to save that time."
+            say_no_more(self._config, last_line)
             self._has_ended = True
         pytest.exit("torchguard is starting over", returncode=pytest.ExitCode.INTERRUPTED)
 

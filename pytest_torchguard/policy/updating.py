@@ -21,9 +21,9 @@ def update(
     in_full: Collection[str],
     seen_whole: Callable[[Entry], bool],
 ) -> None:
-    """Make it accept these items. `passed` has the node ids of each test function's cases that have passed,
-    and `in_full` the functions of which that is every case.
+    """Make it accept these items.
 
+    `passed` has the node ids of the cases that passed, by function. `in_full` has the functions whose cases all did.
     An entry whose leaks this run has `seen_whole` is written anew. Of any other, the count can only rise.
     """
     items = _without_false_caches(items)

@@ -38,6 +38,15 @@ def test_mark_in_a_conftest_saves_starting_over(suite):
 
 
 @pytest.mark.linux
+def test_rank_does_not_start_over(suite, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    result = suite.write(HELPER, "helpers.py").write(MARKED_BY_A_HELPER).plain()
+    assert "a rank can't start over. Import the mark in a conftest.py" in " ".join(result.output.split())
+    assert result.output.count("collected 1 item") == 1
+
+
+@pytest.mark.linux
 def test_forked_test_needs_no_option(suite):
     suite.write("""
         import subprocess

@@ -212,3 +212,18 @@ def test_cache_that_loses_its_decorator_leaks_anew(project):
     result = project.write(source.replace("@functools.cache", "")).guarded()
     assert result.junit("failure") == ["test_it"]
     assert result.report["stale"] == ["* | thread | test_it.py | start | 1 thread | kept by start()"]
+
+
+@pytest.mark.torch
+@pytest.mark.linux
+def test_cached_model_counts_as_one_however_many_tensors_it_has(project):
+    source = """
+        import functools, torch
+        @functools.cache
+        def model(): return torch.nn.Sequential(*[torch.nn.Linear(2, 2) for _ in range(LAYERS)]).share_memory()
+        def test_it(): model()
+    """
+    project.write(source.replace("LAYERS", "2")).guarded("--torchguard-update-baseline")
+    entries = (project.path / "known.txt").read_text().splitlines()[2:]
+    assert entries == ["* | shm | test_it.py | model | 1 shared_tensor | kept by model()"]
+    assert project.write(source.replace("LAYERS", "150")).guarded().status == 0
