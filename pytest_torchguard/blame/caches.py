@@ -111,16 +111,19 @@ def _of_a_function(group: Group, calls: list[RawFrame], context: TrackerContext)
     by_file = {file: members for members in modules if type(file := members.get("__file__")) is str}
     for frame in reversed(calls):
         members = by_file.get(frame[0], {})
-        function = members.get(frame[2])
-        if (code := _filler_of(function)) and is_inside(frame, code):
-            name = "" if code.co_argcount or code.co_kwonlyargcount else f"{frame[2]}()"
-        elif type(function) is FunctionType and is_inside(frame, function.__code__):
-            name = min(_flags_of(function.__code__, members, group), default="")
-        else:
-            continue
-        if name:
+        if name := group.main_part.made_once_by(frame) or _runs_once_by(frame, members, group):
             return CacheSlot(sources.frames([frame])[0], name, (name,), "cache")
     return None
+
+
+def _runs_once_by(frame: RawFrame, members: dict[str, Any], group: Group) -> str:
+    """The cache or the flag, if any, that keeps this function of a module from making a second one."""
+    function = members.get(frame[2])
+    if (code := _filler_of(function)) and is_inside(frame, code):
+        return "" if code.co_argcount or code.co_kwonlyargcount else f"{frame[2]}()"
+    if type(function) is FunctionType and is_inside(frame, function.__code__):
+        return min(_flags_of(function.__code__, members, group), default="")
+    return ""
 
 
 def _flags_of(code: CodeType, members: dict[str, Any], group: Group) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from pytest_torchguard.heap.handles import native_handle
 from pytest_torchguard.kinds.fd.descriptor import Descriptor
 from pytest_torchguard.kinds.fd.native import NativeCalls
 from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.source_files import RawFrame
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
@@ -38,6 +40,12 @@ class LiveGroup(Tracked):
     def __init__(self, tracker: ProcessGroups, creation: Creation) -> None:
         self._tracker = tracker
         self._backend = str(sys.modules[_C10D].get_backend())
+        #: The callers that seem to say `if not dist.is_initialized():`, and never destroy a group.
+        self._asking = {
+            (code.co_filename, code.co_name)
+            for code in (frame.f_code for frame, _ in traceback.walk_stack(None))
+            if "is_initialized" in code.co_names and "destroy_process_group" not in code.co_names
+        }
         self.creation = creation
 
     def alive(self) -> bool:
@@ -47,6 +55,9 @@ class LiveGroup(Tracked):
         return Description(
             self._backend, "process_group", "process group", "not destroyed", self._backend, name_glob=self._backend
         )
+
+    def made_once_by(self, frame: RawFrame) -> str:
+        return "torch.distributed.group.WORLD" if (frame[0], frame[2]) in self._asking else ""
 
     def handles(self) -> Iterable[int]:
         return [id(_default_group())]

@@ -214,6 +214,10 @@ class Tracked:
         """The baseline counts the different values of one line. None is for what varies with the machine or data."""
         return None if self.native or self.least_total is not None else self
 
+    def made_once_by(self, frame: RawFrame) -> str:
+        """If that call of its stack makes it only when there is none yet: the global that then keeps it."""
+        return ""
+
     def handles(self) -> Iterable[Hashable]:
         """How to recognise the Python objects that keep it alive. See `heap/handles.py`."""
         return ()

@@ -227,3 +227,27 @@ def test_cached_model_counts_as_one_however_many_tensors_it_has(project):
     entries = (project.path / "known.txt").read_text().splitlines()[2:]
     assert entries == ["* | shm | test_it.py | model | 1 shared_tensor | kept by model()"]
     assert project.write(source.replace("LAYERS", "150")).guarded().status == 0
+
+
+@pytest.mark.torch
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("first_lines", "failures"),
+    [
+        ("if dist.is_initialized(): return", []),
+        ("if dist.is_initialized(): dist.destroy_process_group()", ["test_new"]),
+    ],
+    ids=["made once", "made for each caller"],
+)
+def test_default_group_is_a_cache_if_its_helper_asks_first(project, first_lines, failures):
+    source = f"""
+        import pytest, torch.distributed as dist
+        @pytest.fixture
+        def group():
+            {first_lines}
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        def test_new(group): pass
+        def test_old(group): pass
+    """
+    project.write(source).guarded("--torchguard-update-baseline", "-kold")
+    assert project.guarded().junit("failure") == failures
