@@ -51,7 +51,7 @@ def test_leaks_are_found_after_a_test_has_closed_our_descriptors(suite):
     assert found == [("test_native_child", "fail", "process"), ("test_native_file", "fail", "fd")]
 
 
-def test_native_open_hidden_by_a_close_is_not_blamed_on_a_later_test(suite):
+def test_native_open_hidden_by_a_close_fails_its_own_test_and_no_later_one(suite):
     suite.write("""
         import io, os
         OLD, KEPT = os.open(os.devnull, os.O_RDONLY), []
@@ -65,7 +65,7 @@ def test_native_open_hidden_by_a_close_is_not_blamed_on_a_later_test(suite):
 
         OTHER = os.open(os.devnull, os.O_RDONLY)
     """)
-    assert suite.guarded().verdicts == []
+    assert suite.guarded().verdicts == [("test_swaps", "fail", "fd")]
 
 
 @pytest.mark.torch
