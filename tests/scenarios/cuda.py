@@ -79,7 +79,7 @@ def test_weight_with_its_gradient():
 
 def test_global_hook():
     seen = [torch.empty(1, device="cuda")]  # expect fail cuda
-    register_module_forward_hook(lambda *args: seen.reverse())  # expect note state without origin
+    register_module_forward_hook(lambda *args: seen.reverse())  # expect warn state without origin
 
 
 def test_native_code_keeps_it():
