@@ -11,6 +11,7 @@ import pytest
 
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.clock import Clock
+from pytest_torchguard.tracking.context import collector_paused
 
 #: Finalizers run inside a collection, which is our work. This is several times what it takes for each object.
 _SECONDS_PER_OBJECT = 1e-6
@@ -45,11 +46,12 @@ class Timeouts(Clock):
         if not (self._may_pause and left > 0 and self._is_tests_thread()):
             yield
             return
-        self._cancel()
-        try:
-            yield
-        finally:
-            self._set(left)
+        with collector_paused():  # an automatic collection would run the user's finalizers with no limit
+            self._cancel()
+            try:
+                yield
+            finally:
+                self._set(left)
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:

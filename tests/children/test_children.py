@@ -108,6 +108,7 @@ def test_the_ini_option_and_the_baseline(suite):
     assert (result.status, result.verdicts) == (0, [("test_it", "accepted", "exit")])
 
 
+@pytest.mark.torch
 def test_a_cache_in_a_child_is_accepted_only_for_its_test(suite):
     helper = """
         import functools, torch.distributed as dist

@@ -24,6 +24,32 @@ def test_finalizer_that_we_set_off_is_timed(suite, body):
     assert result.report["complete"]
 
 
+def test_no_automatic_collection_runs_a_finalizer_while_the_timer_is_off(suite):
+    conftest = """
+        import gc, pytest
+        gc.set_threshold(0)  # so that only the collection below stands for an automatic one
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_timeout_cancel_timer():
+            result = yield
+            if gc.isenabled():
+                gc.collect()
+            return result
+    """
+    suite.write(conftest, "conftest.py").write("""
+        import signal
+        TIMED = []
+
+        class Stream:
+            def __init__(self): self.file, self.cycle = open(__file__), self
+            def __del__(self): TIMED.append(signal.getitimer(signal.ITIMER_REAL)[0] > 0)
+
+        def test_it(): Stream()
+        def test_next(): assert TIMED == [True]
+    """)
+    assert suite.guarded("-ppytest_timeout", "--timeout=60").junit("failure") == []
+
+
 def test_loop_around_the_fixture_times_out_and_one_call_does_not(suite):
     suite.write("""
         import threading
