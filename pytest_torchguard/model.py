@@ -141,6 +141,8 @@ class Finding:
     secret: bool = False
     #: The top-level package from whose global the holder's path starts.
     holding_package: str = ""
+    #: Whether it comes from guarding children. Many of them can give the same note.
+    of_children: bool = False
 
     def __post_init__(self) -> None:
         """No finding has a secret in it. This is done in the process that found it, which alone knows them all."""
@@ -298,7 +300,7 @@ class Run:
     """All that the reports say about one pytest run."""
 
     findings: list[Finding] = field(default_factory=list)
-    notes: list[Finding] = field(default_factory=list)
+    _notes: list[Finding] = field(default_factory=list)
     guarded: int = 0
     #: Checks and reports that were switched off, each with the fault that caused it.
     faults: dict[str, Fault] = field(default_factory=dict)
@@ -318,7 +320,33 @@ class Run:
         if finding.severity != "note":
             self.findings.append(finding)
         elif not finding.accepted_by:
-            self.notes.append(finding)
+            self._notes.append(finding)
+
+    @property
+    def notes(self) -> list[Finding]:
+        """The same note from many children is one, even if they belong to different tests."""
+        same: dict[object, list[Finding]] = {}
+        for note in self._notes:
+            key = (note.kind, note.subject, note.origin, note.fix) if note.of_children else id(note)
+            same.setdefault(key, []).append(note)
+        return [_as_one(notes) if notes[0].of_children else notes[0] for notes in same.values()]
+
+
+def _as_one(notes: list[Finding]) -> Finding:
+    first, others = notes[0], list(dict.fromkeys(note.owner.name for note in notes))[1:]
+    processes = tuple(dict.fromkeys(process for note in notes for process in note.processes))
+    return replace(
+        first,
+        summary=first.summary + (f" ({len(processes)} children)" if processes[1:] else ""),
+        processes=processes,
+        resources=tuple(dict.fromkeys(resource for note in notes for resource in note.resources)),
+        details=(*first.details, ("also for", first_few(others, 3, "\n"))) if others else first.details,
+    )
+
+
+def first_few(names: Sequence[str], most: int, separator: str) -> str:
+    rest = [f"and {len(names) - most} more"] if len(names) > most else []
+    return separator.join([*names[:most], *rest])
 
 
 def without_group(nodeid: str) -> str:

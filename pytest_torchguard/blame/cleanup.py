@@ -34,6 +34,15 @@ def clean_up(scopes: Scopes, scope: OwnerScope, reported: list[Reported]) -> lis
     return checking(scopes, scope, lambda: scopes.context.faults.attempt("clean-up", None, undo)) or as_found
 
 
+def not_undone(reported: list[Reported], reason: str) -> list[Finding]:
+    """In place of `clean_up`, where that is not safe."""
+    row = "not undone", reason
+    return [
+        replace(each.finding, details=(*each.finding.details, row)) if _is_to_undo(each) else each.finding
+        for each in reported
+    ]
+
+
 class _CleanUp:
     """Releases the leaks of one owner, and then tells what came of each."""
 

@@ -2,12 +2,9 @@
 
 import atexit
 import contextlib
-import faulthandler
 import os
-import signal
 import sys
 import threading
-from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -26,38 +23,27 @@ from pytest_torchguard.children.records import (
 )
 from pytest_torchguard.children.statuses import StderrPosition
 from pytest_torchguard.children.tasks import Tasks
-from pytest_torchguard.exit.recorder import EvidenceCollector, record_ignored_errors
+from pytest_torchguard.children.waits import Waits
+from pytest_torchguard.exit.recorder import EvidenceCollector, have_exit_timed, record_ignored_errors
 from pytest_torchguard.exit.records import ExitManifest
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import ChildProcess, Finding
+from pytest_torchguard.model import ChildProcess
 from pytest_torchguard.system.exceptions import chain_of
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.ranks import rank_in
 from pytest_torchguard.system.source_files import CodeOrigin
-from pytest_torchguard.system.unmocked import exists, unmocked
+from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackingOptions
-from pytest_torchguard.tracking.tracked import OwnerScope
 
 
-def guard_new_interpreter(config: str, is_script: bool, loaded_before: set[str]) -> None:
-    guard = ChildGuard(ChildConfig.decode(config))
+def guard_new_interpreter(config_file: str, is_script: bool) -> None:
+    guard = ChildGuard(*Channel(config_file).unread())
     if is_script:
         guard.watch_script()
-        _make_way_for_local_modules(set(sys.modules) - loaded_before)
     else:
         guard.await_process()
-
-
-def _make_way_for_local_modules(ours: set[str]) -> None:
-    """A script's own `queue.py` hides the standard one, unless that has been imported already, as we have done."""
-    script = sys.argv[0]
-    folder = os.curdir if script in ("", "-", "-c", "-m") else os.path.dirname(os.path.realpath(script))
-    for name in ours:
-        path = os.path.join(folder, name.partition(".")[0])
-        if not name.startswith("pytest_torchguard") and (exists(f"{path}.py") or exists(f"{path}/__init__.py")):
-            del sys.modules[name]
 
 
 def guard_fork(config: ChildConfig, process: Any) -> None:
@@ -90,12 +76,12 @@ class ChildGuard:
         self._succeeded: bool | None = None
         self._handlers_ran = False
         self._faults = _SharedFaults(self._to_parent)
-        tracking = TrackingOptions(options.root, {*options.kinds_off, *also_off}, hide_reported_errors=False)
+        off = {*options.kinds_off, *also_off}
+        tracking = TrackingOptions(options.root, off, hide_reported_errors=False, cleanup=options.cleanup)
         self._scopes = Scopes(tracking, self._faults)
+        self._scopes.context.system.close()  # the child would see the descriptors that make a poll quicker
         self._patches = self._scopes.context.patches
-        self._start_up = OwnerScope(config.owner, guarded=True)
-        self._scopes.enter(self._start_up)
-        self._tasks = Tasks(self._scopes, config, self._start_up, self._stamp)
+        self._tasks = Tasks(self._scopes, config, self._process)
 
         # Registered first, so that it runs last. A fork ends by `os._exit`, without running any exit handler
         # (cpython Lib/multiprocessing/popen_fork.py).
@@ -114,11 +100,12 @@ class ChildGuard:
     # A script
 
     def watch_script(self) -> None:
-        self._tasks.watch_for_waits()
+        Waits(self._scopes.context, self._config.options, self._tasks)
         # Python calls this first at exit, and the hook for an error that ends a script (cpython Python/pylifecycle.c,
         # Python/pythonrun.c).
         self._patches.wrap(threading, "_shutdown", self._wrap_shutdown)
         self._patches.wrap(sys, "excepthook", self._wrap_excepthook)
+        self._patches.set(sys, "__excepthook__", sys.excepthook)  # libraries compare the two, to find a custom hook
 
     def _wrap_shutdown(self, shutdown: Call) -> Call:
         def wrapper() -> None:
@@ -156,7 +143,7 @@ class ChildGuard:
         self._name = process.name
         if module == "torch.multiprocessing.spawn":
             self._rank = process._args[1]
-        self._tasks.watch_for_waits(module)
+        Waits(self._scopes.context, self._config.options, self._tasks, module)
         run, attributes = process.run, vars(process)
 
         def wrapper() -> None:
@@ -191,32 +178,23 @@ class ChildGuard:
 
     def _work_ended(self, *, succeeded: bool, status_known: bool) -> None:
         self._succeeded = succeeded
-        self._tasks.stop()
+        self._tasks.can_follow = False
         self._scopes.poll()
-        options = self._config.options
-        manifest, has_alarm = ExitManifest(0, options.exit_timeout), False
-        if succeeded and options.exit_timeout:
+        manifest = ExitManifest(0, self._config.options.exit_timeout)
+        if succeeded and manifest.timeout:
             self._evidence.add_to(manifest)
             with contextlib.suppress(OSError):  # out of descriptors: the status is still judged
-                has_alarm = self._record_exit()
+                self._record_exit(manifest)
         time = unmocked.monotonic()
-        self._to_parent.append(
-            WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time, has_alarm)
-        )
+        self._to_parent.append(WorkEnded(self._pid, self._process(), succeeded, status_known, manifest, time))
 
-    def _record_exit(self) -> bool:
-        """Returns whether an alarm was set, which dumps all stacks and ends an exit that hangs."""
-        options = self._config.options
-        mailbox = options.mailbox(self._pid)
+    def _record_exit(self, manifest: ExitManifest) -> None:
+        mailbox, watcher = self._config.options.mailbox(self._pid), self._config.options.watcher
         os.mkdir(mailbox.path)
         mailbox.post("stderr position", StderrPosition.now(self._scopes.context.system))
         record_ignored_errors(mailbox.log("errors").open())
-        if signal.getitimer(signal.ITIMER_REAL)[0] or not self._is_due_to_end():
-            return False
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        faulthandler.register(signal.SIGALRM, mailbox.log("stacks").open(), chain=True)
-        signal.setitimer(signal.ITIMER_REAL, options.exit_timeout)
-        return True
+        if watcher and self._is_due_to_end():
+            have_exit_timed(watcher, mailbox, manifest)
 
     def _is_due_to_end(self) -> bool:
         """A fixture's server may go on in a non-daemon thread after its main thread has ended. That is no hang."""
@@ -241,10 +219,10 @@ class ChildGuard:
         self._handlers_ran = True
         self._scopes.poll()
         context = self._scopes.context
-        tracked = [item for scope in (self._start_up, *self._tasks.by_owner.values()) for item in scope.tracked]
+        tracked = [item for scope in (self._tasks.start_up, *self._tasks.by_owner.values()) for item in scope.tracked]
         # A wait, a collection or a search would change how the child exits, so pytest's process does the check.
         left = context.alive(item for item in tracked if KINDS[item.kind].in_children == "tasks and exit")
-        packed = [(context.ask(item, b"", pack, item), item.creation.stack) for item in left]
+        packed = [(context.ask(item, b"", pack, item, self._process()), item.creation.stack) for item in left]
         self._to_parent.append(HandlersRan(self._pid, [each for each in packed if each[0]]))
 
     def _process(self) -> ChildProcess:
@@ -254,6 +232,3 @@ class ChildGuard:
         elif self._rank is None and (rank := rank_in(os.environ)):
             self._rank = rank.number
         return ChildProcess(self._pid, self._name, self._rank)
-
-    def _stamp(self, finding: Finding) -> Finding:
-        return replace(finding, processes=(self._process(),))

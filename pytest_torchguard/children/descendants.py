@@ -11,8 +11,6 @@ from pytest_torchguard.system.source_files import RawFrame
 @dataclass(eq=False)
 class Child:
     pid: int
-    #: The id of its launch. None until it has said that it is guarded.
-    launch: str | None = None
     listening: bool = False
     started_by: float = 0
     checking: bool = False
@@ -45,7 +43,9 @@ class Descendants:
     def __init__(self, to_parent: Channel) -> None:
         self._to_parent = to_parent
         self.launches: dict[str, Launch] = {}
-        self.children: dict[int, Child] = {}
+        self._children: dict[int, Child] = {}
+        #: The guarded children by the id of their launch. A quick one posts before its launcher has.
+        self._pythons: dict[str, list[Child]] = {}
 
     def catch_up(self) -> None:
         for record in self._to_parent.unread():
@@ -54,16 +54,19 @@ class Descendants:
             elif isinstance(record, records.ShellEnded):
                 if launch := self.launches.get(record.launch):
                     launch.shell_status = record.status
+            elif isinstance(record, records.Started):
+                child = self._children.setdefault(record.pid, Child(record.pid))
+                self._pythons.setdefault(record.launch, []).append(child)
             else:
-                _apply(record, self.children.setdefault(record.pid, Child(record.pid)))
+                _apply(record, self._children.setdefault(record.pid, Child(record.pid)))
 
     def pythons_of(self, launch: Launch) -> list[Child]:
-        return [child for child in self.children.values() if child.launch == launch.record.config.launch]
+        return self._pythons.get(launch.record.config.launch, [])
 
     def process_of(self, launch: Launch) -> Child:
         """The process that was started, which may be a shell."""
         pid = launch.record.pid
-        return self.children.get(pid, Child(pid)) if pid else Child(0, status=launch.shell_status)
+        return self._children.get(pid, Child(pid)) if pid else Child(0, status=launch.shell_status)
 
     def top_of(self, launch: Launch) -> Launch:
         """The launch by pytest's own process from which this one descends."""
@@ -71,14 +74,12 @@ class Descendants:
 
     def forget(self, launch: Launch) -> None:
         del self.launches[launch.record.config.launch]
-        for child in self.process_of(launch), *self.pythons_of(launch):
-            self.children.pop(child.pid, None)
+        for child in self.process_of(launch), *self._pythons.pop(launch.record.config.launch, ()):
+            self._children.pop(child.pid, None)
 
 
 def _apply(record: object, child: Child) -> None:
     match record:
-        case records.Started():
-            child.launch = record.launch
         case records.Listening():
             child.listening, child.started_by = True, record.started_by
         case records.Checking():

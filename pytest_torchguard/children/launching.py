@@ -1,11 +1,13 @@
 """Giving each new child its config. pytest's process does this, and so does every guarded child.
 
-A fork finds the config in its memory, multiprocessing's other children in the data that they start from, and a command
-in its environment.
+A fork finds the config in its memory. multiprocessing's other children find the path of its file in the data that they
+start from, and a command finds that in a variable. Every command gets it, since any may start a Python.
 """
 
+import ctypes
+import itertools
 import os
-import runpy
+import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from pytest_torchguard.children import commands
+from pytest_torchguard.children.entry import VARIABLE
 from pytest_torchguard.children.records import CHECK, ChildConfig, ChildOptions, Launched, ShellEnded
 from pytest_torchguard.children.statuses import StatusRecorder
 from pytest_torchguard.model import Owner
@@ -25,15 +27,20 @@ from pytest_torchguard.tracking.context import TrackerContext
 
 __tracebackhide__ = True
 
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]?", re.IGNORECASE)
+#: With one of these, Python runs no code at all.
+_ONLY_PRINTS = {"-V", "-VV", "--version", "-h", "--help"}
+_ENTRY = "try: from pytest_torchguard.children import entry\nexcept ImportError: pass\nelse: entry.start(config_file)"
+
 
 class _Entry:
-    """Unpickling this starts the guard."""
+    """Unpickling this starts the guard, in an interpreter that has the plugin."""
 
-    def __init__(self, config: ChildConfig) -> None:
-        self._config = config
+    def __init__(self, config_file: str) -> None:
+        self._config_file = config_file
 
     def __reduce__(self) -> tuple[Call, tuple[object, ...]]:
-        return runpy.run_path, (f"{commands.ENTRY_FOLDER}/sitecustomize.py", {"CONFIG": self._config.encode()})
+        return exec, (_ENTRY, {"config_file": self._config_file})
 
 
 class Launcher:
@@ -66,7 +73,7 @@ class Launcher:
             context.imports.when_loaded(CHECK, f"{package}.process", self._patch_process)
             context.imports.when_loaded(CHECK, f"{package}.spawn", self._patch_spawn)
 
-    def _prepare(self, name: str, command: commands.Command) -> Launched | None:
+    def _prepare(self, name: str, is_python: bool) -> Launched | None:
         """None if the child that is about to start is not to be guarded."""
         creation, sources, own = self._context.creation(), self._context.sources, self._own_config
         owner, composite = creation.scope.owner, creation.composite
@@ -78,7 +85,12 @@ class Launcher:
         origin = origin or sources.origin(creation.stack)
         top_launch = own.top_launch if own else launch
         config = ChildConfig(self._options, launch, top_launch, owner, origin, self._options.requests().size())
-        return Launched(config, None, name, sources.frames(creation.stack), command.is_python, command.obstacle)
+        return Launched(config, None, name, sources.frames(creation.stack), is_python)
+
+    def _saved(self, config: ChildConfig) -> str:
+        file = self._options.config(config.launch)
+        file.append(config)
+        return file.path
 
     def _launched(self, launched: Launched, pid: object) -> None:
         if isinstance(pid, int):  # not under a mock
@@ -89,7 +101,7 @@ class Launcher:
 
     def _process_starting(self, process: Any) -> Callable[[int], None] | None:
         self._starting.config = None
-        if not (_is_standard(process) and (launched := self._prepare(process.name, commands.Command(True, True)))):
+        if not (_is_standard(process) and (launched := self._prepare(process.name, is_python=True))):
             return None
         self._starting.config = launched.config
 
@@ -115,7 +127,7 @@ class Launcher:
     def _patch_spawn(self, spawn: Any) -> None:
         def add_entry(data: dict[str, object], *args: object) -> None:
             if config := getattr(self._starting, "config", None):
-                data["torchguard"] = _Entry(config)
+                data["torchguard"] = _Entry(self._saved(config))
 
         # The child unpickles this dict first, and ignores unknown keys (cpython Lib/multiprocessing/spawn.py).
         self._context.patches.after(CHECK, spawn, "get_preparation_data", add_entry)
@@ -135,22 +147,19 @@ class Launcher:
         return wrapper
 
     def _prepare_popen(self, args: tuple[Any, ...]) -> tuple[Launched, tuple[Any, ...]] | None:
-        argv, executable, _, _, _, cwd, env, _, _, shell, *_ = args
+        argv, executable, _, _, _, _, env, _, _, shell, *_ = args
         try:
             words = [os.fsdecode(word) for word in (argv if isinstance(argv, (list, tuple)) else [argv])]
-            environment, cwd = commands.environment_of(env), os.fsdecode(cwd or "")
-            program, path = os.fsdecode(executable or words[0]), environment.get("PATH", os.defpath)
+            program = "sh" if shell else os.path.basename(os.fsdecode(executable or words[0]))
+            environment = _inherited_environment() if env is None else dict(env.items())
         except (TypeError, IndexError, AttributeError):
             return None  # Popen will raise its own error
-        if shell:
-            command = commands.read_shell_line(words[0], path, cwd)
-        else:
-            command = commands.read_command([program, *words[1:]], path, cwd)
-        if not (command.may_be_python and (launched := self._prepare(_name_of(words), command))):
+        if program in ("env", "printenv") and len(words) == 1:
+            return None  # it would print our variable, and can start nothing
+        is_python = bool(_PYTHON.fullmatch(program)) and _ONLY_PRINTS.isdisjoint(words[1:2])
+        if not (launched := self._prepare(_name_of(words), is_python)):
             return None
-        if not command.obstacle:
-            env = environment | commands.entry_variables(environment, launched.config.encode())
-        return launched, (*args[:6], env, *args[7:])
+        return launched, (*args[:6], environment | {VARIABLE: self._saved(launched.config)}, *args[7:])
 
     def _wrap_system(self, system: Call) -> Call:
         notify = self._context.patches.notify
@@ -168,13 +177,19 @@ class Launcher:
     def _prepare_system(self, line: object) -> tuple[Launched, str] | None:
         if not isinstance(line, (str, bytes)):
             return None
-        line, environment = os.fsdecode(line), commands.environment_of(None)
-        command = commands.read_shell_line(line, environment.get("PATH", os.defpath), "")
-        if not (command.may_be_python and (launched := self._prepare(_name_of([line]), command))):
+        line = os.fsdecode(line)
+        if not (launched := self._prepare(_name_of([line]), is_python=False)):
             return None
         self._to_parent.append(launched)
-        variables = {} if command.obstacle else commands.entry_variables(environment, launched.config.encode())
-        return launched, "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items()) + line
+        return launched, f"export {VARIABLE}={shlex.quote(self._saved(launched.config))}; {line}"
+
+
+def _inherited_environment() -> dict[Any, Any]:
+    """Not `os.environ`, which lacks what native code has set."""
+    array: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    entries: list[bytes] = list(itertools.takewhile(bool, array or ()))  # it ends with a null pointer
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return {name: value for name, _, value in pairs if name}
 
 
 def _is_standard(process: Any) -> bool:

@@ -8,26 +8,29 @@ from pytest_torchguard.model import ChildProcess
 from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
 
 
-def pack(item: Tracked) -> bytes:
+def pack(item: Tracked, process: ChildProcess) -> bytes:
     """Empty if it goes with its process."""
     if (left := item.after_exit()) is None:
         return b""
-    left = copy.copy(left)
+    description, left = left.describe()._replace(process=process), copy.copy(left)
     del left.creation
     try:
-        return pickle.dumps(left)
+        return pickle.dumps((item.kind, description, None if isinstance(left, Event) else left))
     except (TypeError, pickle.PicklingError):  # it refers to objects of this process, so only its description can leave
-        return pack(Event(item.kind, item.creation, item.describe()))
+        return pickle.dumps((item.kind, description, None))
 
 
-class Leftover(Tracked):
+def unpack(packed: bytes, creation: Creation) -> Tracked:
+    kind, description, item = pickle.loads(packed)
+    return _Leftover(item, creation, description.process) if item else Event(kind, creation, description)
+
+
+class _Leftover(Tracked):
     holdable = False
 
-    def __init__(self, packed: bytes, creation: Creation, process: ChildProcess) -> None:
-        self._item: Tracked = pickle.loads(packed)
-        self._process = process
-        self.kind = self._item.kind
-        self.creation = self._item.creation = creation
+    def __init__(self, item: Tracked, creation: Creation, process: ChildProcess) -> None:
+        self._item, self._process, self.kind = item, process, item.kind
+        self.creation = item.creation = creation
 
     def alive(self) -> bool:
         return self._item.alive()  # the test may have removed it since
@@ -39,4 +42,7 @@ class Leftover(Tracked):
         return self._item.counted_as()
 
     def may_end(self, threads_at_work: bool) -> bool:
-        return not isinstance(self._item, Event)  # a script's resource tracker cleans up a moment after its end
+        return True  # a script's resource tracker cleans up a moment after its end
+
+    def release(self) -> str:
+        return self._item.release()

@@ -6,24 +6,27 @@ findings = children.check(scope, options)   # after the check in this process
 
 import contextlib
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pytest_torchguard.blame.check import check
+from pytest_torchguard.blame.cleanup import clean_up
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.children import verdicts
 from pytest_torchguard.children.child import guard_fork
 from pytest_torchguard.children.descendants import Child, Descendants, Launch
+from pytest_torchguard.children.entry import PTH_FILE
 from pytest_torchguard.children.launching import Launcher
-from pytest_torchguard.children.leftovers import Leftover
+from pytest_torchguard.children.leftovers import unpack
 from pytest_torchguard.children.records import CHECK, Check, ChildOptions, Switch
 from pytest_torchguard.children.statuses import stderr_at_exit
-from pytest_torchguard.children.tasks import request_signal
 from pytest_torchguard.model import Fault, Finding, Owner, under_rules
-from pytest_torchguard.system.backend import is_running
+from pytest_torchguard.system.files import removed_if_killed
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
-from pytest_torchguard.system.unmocked import unmocked, wait_until
+from pytest_torchguard.system.unmocked import exists, unmocked, wait_until
+from pytest_torchguard.system.waking import can_be_woken, wake
 from pytest_torchguard.tracking.tracked import Creation, OwnerScope, PartType
 
 #: How long a child may take to notice a request, and then to do the check.
@@ -31,18 +34,24 @@ _SECONDS_TO_NOTICE, _SECONDS_TO_CHECK = 3, 60
 
 
 class Children:
-    def __init__(self, scopes: Scopes, exit_timeout: float, wants_children: Callable[[Owner], bool]) -> None:
+    def __init__(
+        self, scopes: Scopes, exit_timeout: float, watcher: Mailbox | None, wants_children: Callable[[Owner], bool]
+    ) -> None:
         self._scopes = scopes
         self._context = context = scopes.context
         self._wants_children = wants_children
-        self._mailbox = Mailbox.create()
-        folder = self._mailbox.path
+        # The watcher removes its folder however the run ends.
+        self._mailbox = Mailbox.create(watcher, "torchguard-children-")
+        folder, options = self._mailbox.path, context.options
+        if watcher is None:
+            context.cleanups.enter_context(removed_if_killed(folder))
         context.cleanups.callback(shutil.rmtree, folder, ignore_errors=True)
-        off = (*context.options.kinds_off, *(kind.name for kind in scopes.kinds if kind.in_children == "never"))
-        self._options = ChildOptions(folder, context.options.root, off, exit_timeout)
+        off = (*options.kinds_off, *(kind.name for kind in scopes.kinds if kind.in_children == "never"))
+        self._options = ChildOptions(folder, options.root, off, exit_timeout, options.cleanup, watcher)
         self._requests = self._options.requests()
         self._descendants = Descendants(self._options.to_parent())
         self._told = Switch(None)
+        self._pth_is_installed = any(exists(f"{entry}/{PTH_FILE}") for entry in sys.path)
         #: What long-lived children have answered about the scopes that await their check.
         self._answers: dict[OwnerScope, list[Finding]] = {}
         Launcher(context, self._options, wants_children=wants_children, guard_fork=guard_fork)
@@ -53,17 +62,6 @@ class Children:
         if request != self._told and not scope.is_import:
             self._told = request
             self._requests.append(request)
-            self._descendants.catch_up()  # after the request, so that a child that begins to listen now can't miss it
-            self._signal([child for child in self._descendants.children.values() if child.listening])
-
-    def _signal(self, children: list[Child]) -> None:
-        for child in children:
-            info = self._context.system.process(child.pid)
-            if info and not info.zombie and info.started <= child.started_by:  # else its pid is another's by now
-                with contextlib.suppress(OSError):
-                    unmocked.kill(child.pid, request_signal())
-            else:
-                child.listening = False
 
     # Long-lived children
 
@@ -89,8 +87,11 @@ class Children:
 
         def unanswered() -> list[Child]:
             descendants.catch_up()
-            waiting = [child for child in asked if owner not in child.answers and child.listening]
-            return [child for child in waiting if is_running(self._context.system, child.pid)]
+            waiting = [child for child in asked if owner not in child.answers and self._still_listens(child)]
+            for child in waiting:
+                if not child.checking and can_be_woken(self._options.waiting(child.pid)):
+                    wake(child.pid)
+            return waiting
 
         self._request_check(owner, list(asked), options, at_once=False)
         wait_until(lambda: all(child.silent for child in unanswered()), grace)
@@ -102,8 +103,8 @@ class Children:
         findings = [finding for child in asked for finding in child.answers.get(owner, ())]
         for child in unanswered():
             child.silent = True
-            reason, fix = "it stayed in native code, and did not answer", "Have it wait for tasks on a Queue or a Pipe."
-            note = replace(verdicts.unchecked(asked[child], child.pid, reason, fix), owner=owner)
+            fix = "Let its tasks end within the test. It answers while it waits on a Queue, a Pipe, a socket or stdin."
+            note = replace(verdicts.unchecked(asked[child], child.pid, "it did not answer", fix), owner=owner)
             findings.append(under_rules(note, options.rules))
         return findings
 
@@ -112,7 +113,11 @@ class Children:
             self._requests.append(
                 Check(owner, tuple(child.pid for child in children), options.rules, options.grace, at_once)
             )
-            self._signal(children)
+
+    def _still_listens(self, child: Child) -> bool:
+        info = self._context.system.process(child.pid) if child.listening else None
+        child.listening = bool(info and not info.zombie and info.started <= child.started_by)  # or its pid is another's
+        return child.listening
 
     def _hand_to_fixtures(self, owner: Owner) -> None:
         """A pool may start its workers in a test. The check has given them to the fixture that holds the pool."""
@@ -144,13 +149,11 @@ class Children:
     def _judge_launches(self, owner: Owner, options: CheckOptions) -> list[Finding]:
         descendants = self._descendants
         descendants.catch_up()
-        for child in descendants.children.values():
-            child.listening = child.listening and is_running(self._context.system, child.pid)
         # A pool that the owner has left running is a leak already. Later tests may use it, so it is still asked.
         launches = [
             launch
             for launch in descendants.launches.values()
-            if launch.owner == owner and not any(child.listening for child in descendants.pythons_of(launch))
+            if launch.owner == owner and not any(map(self._still_listens, descendants.pythons_of(launch)))
         ]
         findings = [under_rules(finding, options.rules) for launch in launches for finding in self._judge(launch)]
         findings += self._left_by(
@@ -159,6 +162,8 @@ class Children:
         for launch in launches:
             for child in descendants.pythons_of(launch):
                 shutil.rmtree(self._options.mailbox(child.pid).path, ignore_errors=True)
+            with contextlib.suppress(OSError):  # a fork needs none
+                unmocked.unlink(self._options.config(launch.record.config.launch).path)
             descendants.forget(launch)
         return findings
 
@@ -166,21 +171,21 @@ class Children:
         scope = OwnerScope(owner)
         for child in children:
             for packed, stack in child.left or ():
-                if child.work:
-                    scope.tracked[Leftover(packed, Creation(scope, stack), child.work.process)] = None
+                scope.tracked[unpack(packed, Creation(scope, stack))] = None
         found = check(self._scopes, scope, CheckOptions(options.rules, options.grace)) if scope.tracked else []
+        findings = clean_up(self._scopes, scope, found) if self._options.cleanup else [each.finding for each in found]
         self._scopes.close(scope)
-        return [each.finding for each in found]
+        return findings
 
     def _judge(self, launch: Launch) -> Iterator[Finding]:
         record, descendants = launch.record, self._descendants
         process, pythons = descendants.process_of(launch), descendants.pythons_of(launch)
         stopped_early = process.status is None or process.status < 0
-        if record.obstacle:
-            yield verdicts.unchecked(launch, record.pid, record.obstacle, "Run it without that flag, if you can.")
-        elif record.is_python and not (pythons or stopped_early):
-            fix = "It needs Python 3.10 or later. In a shell, add to PYTHONPATH and don't replace it."
+        if record.is_python and not (pythons or stopped_early):
+            fix = "Install the plugin in that interpreter, and run it without -S."
             yield verdicts.unchecked(launch, record.pid, "the plugin did not start in it", fix)
+        elif not (pythons or self._pth_is_installed):
+            self._context.unchecked.add(f"{PTH_FILE} is not installed, so Pythons behind a command are unchecked")
         for child in pythons:
             for name, fault in child.faults.items():
                 reason = f"a fault switched off {name}: {fault.message}"

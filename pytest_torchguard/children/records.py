@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from typing import NamedTuple
 
 from pytest_torchguard.exit.records import ExitManifest
@@ -31,6 +30,9 @@ class ChildOptions(NamedTuple):
     kinds_off: tuple[str, ...]
     #: 0 if exits are not to be judged.
     exit_timeout: float
+    cleanup: bool
+    #: The mailbox of the watcher, which ends an exit that hangs. None if the run has no watcher.
+    watcher: Mailbox | None
 
     def to_parent(self) -> Channel:
         """From the children to pytest's process."""
@@ -39,6 +41,14 @@ class ChildOptions(NamedTuple):
     def requests(self, read_from: int = 0) -> Channel:
         """From pytest's process to the children."""
         return Channel(f"{self.folder}/requests", read_from)
+
+    def config(self, launch: str) -> Channel:
+        """Its one record is the launch's `ChildConfig`."""
+        return Channel(f"{self.folder}/config-{launch}")
+
+    def waiting(self, pid: int) -> Log:
+        """The file by which a child shows that it can be woken."""
+        return Log(f"{self.folder}/waiting-{pid}")
 
     def mailbox(self, pid: int) -> Mailbox:
         """For what one child writes while it exits."""
@@ -57,14 +67,6 @@ class ChildConfig(NamedTuple):
     origin: Frame | None
     #: Older requests are of no concern to this child.
     requests_from: int
-
-    def encode(self) -> str:
-        return json.dumps(self)
-
-    @classmethod
-    def decode(cls, text: str) -> ChildConfig:
-        options, launch, top_launch, owner, origin, requests_from = json.loads(text)
-        return cls(ChildOptions(*options), launch, top_launch, Owner(*owner), origin and Frame(*origin), requests_from)
 
 
 # Requests
@@ -98,8 +100,6 @@ class Launched(NamedTuple):
     stack: tuple[Frame, ...]
     #: Whether a Python is sure to start. A shell script, for one, may start none.
     is_python: bool
-    #: Why it can't be guarded, if that is known beforehand.
-    obstacle: str = ""
 
 
 class Ended(NamedTuple):
@@ -168,8 +168,6 @@ class WorkEnded(NamedTuple):
     status_known: bool
     manifest: ExitManifest
     time: float
-    #: Whether it will die of SIGALRM if its exit hangs.
-    has_alarm: bool
 
 
 class HandlersRan(NamedTuple):

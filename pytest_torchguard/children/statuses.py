@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pytest_torchguard.children.records import CHECK, ChildOptions, Ended, Piped, Signalled, WaitTimedOut
 from pytest_torchguard.system.backend import Backend
+from pytest_torchguard.system.exits import SIGNATURES
 from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.system.patching import Call
 from pytest_torchguard.system.unmocked import Identity, file_identity, unmocked
@@ -82,8 +83,9 @@ class StatusRecorder:
     def _communicated(self, output: tuple[Any, Any], popen: Any, *args: object, **kwargs: object) -> None:
         text = output[0] if output[1] is None else output[1]  # stderr may have been joined to stdout
         if text and popen.pid in self._followed:
-            tail = text[-_MOST_BYTES:]
-            self._to_parent.append(Piped(popen.pid, tail if isinstance(tail, str) else tail.decode(errors="replace")))
+            tail = text[-_MOST_BYTES:] if isinstance(text, str) else text[-_MOST_BYTES:].decode(errors="replace")
+            if popen.returncode or any(each.words and each.words in tail for each in SIGNATURES):
+                self._to_parent.append(Piped(popen.pid, tail))
 
     def _joined(self, result: None, process: Any, *args: object, **kwargs: object) -> None:
         self._timed_out(process.pid)

@@ -38,7 +38,7 @@ def exit_findings(child: Child, launch: Launch, piped: str, mailbox: Mailbox, so
     assert work is not None and status is not None  # noqa: PT018
     waited = child.waited_until - work.time
     given_up = child.signalled and child.left is None and waited > _SECONDS_TO_GIVE_UP
-    end = ProcessEnd(status if is_crash(status) else 0, hung=work.has_alarm and status == -signal.SIGALRM)
+    end = ProcessEnd(status if is_crash(status) else 0, hung=mailbox.has("hung"))
     # A pipe does not show where the work's own output ends, so there only native code's words count.
     stderr = child.stderr or (piped if is_crash(status) else "\n".join(_NATIVE_WARNING.findall(piped)))
     # Under `-W error` an open file gives such an error, but the file goes with the child.
@@ -71,11 +71,19 @@ def unchecked(launch: Launch, pid: int | None, reason: str, fix: str) -> Finding
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """The same finding in several processes is one."""
-    by_identity: dict[object, Finding] = {}
+    same: dict[object, list[Finding]] = {}
     for finding in findings:
-        first = by_identity.setdefault(finding.identity, finding)
-        processes = sorted({*first.processes, *finding.processes}, key=lambda each: (each.rank or 0, each.pid))
-        resources = tuple(dict.fromkeys(first.resources + finding.resources))
-        counts = max(first.counts, finding.counts, key=lambda counts: sum(each.number for each in counts))
-        by_identity[finding.identity] = replace(first, processes=tuple(processes), resources=resources, counts=counts)
-    return list(by_identity.values())
+        # A note that a rule accepts has the identity of one that it does not.
+        same.setdefault((finding.identity, finding.accepted_by, finding.fix), []).append(finding)
+    return list(map(_as_one, same.values()))
+
+
+def _as_one(same: list[Finding]) -> Finding:
+    processes = {process for each in same for process in each.processes}
+    return replace(
+        same[0],
+        processes=tuple(sorted(processes, key=lambda each: (each.rank or 0, each.pid))),
+        resources=tuple(dict.fromkeys(resource for each in same for resource in each.resources)),
+        counts=max((each.counts for each in same), key=lambda counts: sum(count.number for count in counts)),
+        of_children=True,
+    )

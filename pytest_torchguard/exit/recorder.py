@@ -6,6 +6,7 @@ import atexit
 import faulthandler
 import functools
 import os
+import signal
 import sys
 import threading
 from types import FunctionType, MethodType
@@ -98,6 +99,14 @@ def install_exit_hooks(mailbox: Mailbox, manifest: ExitManifest) -> None:
     # that has finished its tests waits for the others, and that is no hang.
     register = getattr(threading, "_register_atexit", None)
     register(exit_begins) if register else exit_begins()
+
+
+def have_exit_timed(watcher: Mailbox, mailbox: Mailbox, manifest: ExitManifest) -> None:
+    """For a guarded child whose exit begins. It sets no timer, since its threads may have their own."""
+    if signal.getsignal(dump_signal()) == signal.SIG_DFL:
+        faulthandler.register(dump_signal(), mailbox.log("stacks").open())
+    mailbox.post("manifest", manifest)
+    watcher.post("exiting children", (unmocked.getpid(), mailbox))
 
 
 def record_ignored_errors(fd: int) -> None:

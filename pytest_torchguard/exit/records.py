@@ -1,7 +1,8 @@
 """What a process records for the verdict on its exit.
 
 It posts an `ExitManifest` as `manifest` in its mailbox. The files `stderr`, `errors` and `stacks` there hold text that
-is written while it ends. If it hangs, its watcher posts which of its `children` are `still running`.
+is written while it ends. If it hangs, its watcher marks it `hung`, and posts which of its `children` are
+`still running`.
 """
 
 from __future__ import annotations

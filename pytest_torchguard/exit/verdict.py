@@ -39,7 +39,7 @@ class ExitVerdict:
     def give(self, outcome: Outcome, chosen: int) -> int:
         """`outcome` is pytest's own, and `chosen` the status that pytest chose. Return the status to end with."""
         run, settings = self._finished.run, self._info.settings
-        workers = [(end := each.last("end")) and Outcome.read(end, each) for each in outcome.mailbox.inner()]
+        workers = [(end := each.last("end")) and Outcome.read(end, each) for each in outcome.mailbox.workers()]
         outcomes = [*filter(None, workers), outcome]
         findings, saw_bad_exit = self._findings(outcomes, chosen)
         failing = [finding for finding in findings if self._policy.fails(finding)]

@@ -125,7 +125,7 @@ class Activation:
         elif self._scopes and self.guard is None:
             with self._faults.contained(_GUARD):
                 self._scopes.begin_tests()
-                self.guard = Guard(self._config, self._policy, self._scopes, self._marks)
+                self.guard = Guard(self._config, self._policy, self._scopes, self._marks, self.watcher.mailbox)
                 watch_states(self._scopes, states)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
@@ -137,7 +137,7 @@ class Activation:
             with self._faults.contained(_GUARD):
                 inherited = self.guard
                 scopes = Scopes(self._scopes.context.options, Faults())
-                self.guard = ForkedGuard(self._config, self._policy, scopes, self._marks)
+                self.guard = ForkedGuard(self._config, self._policy, scopes, self._marks, self.watcher.mailbox)
                 self._config.pluginmanager.unregister(inherited)
                 self._config.pluginmanager.register(self.guard)
                 return self.guard

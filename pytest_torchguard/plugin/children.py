@@ -11,6 +11,7 @@ import pytest
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.model import Fault, Owner
 from pytest_torchguard.policy.settings import MarkOptions, Settings
+from pytest_torchguard.system.log import Mailbox
 
 if TYPE_CHECKING:
     from pytest_torchguard.children.parent import Children
@@ -23,6 +24,7 @@ def start_children(
     settings: Settings,
     marks: Mapping[pytest.Item, MarkOptions],
     running_test: Callable[[], Owner | None],
+    watcher: Mailbox | None,
 ) -> Children | None:
     """None unless a test asks for it. `running_test` returns the test that is running, if that one does."""
     tests = [item for item, options in marks.items() if options.children]
@@ -43,5 +45,5 @@ def start_children(
     with scopes.context.faults.contained(_CHECK):
         from pytest_torchguard.children.parent import Children  # late, because most runs never need this layer
 
-        return Children(scopes, 0 if "exit" in settings.off else settings.exit_timeout, wants_children)
+        return Children(scopes, 0 if "exit" in settings.off else settings.exit_timeout, watcher, wants_children)
     return None

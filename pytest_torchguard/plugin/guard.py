@@ -31,6 +31,7 @@ from pytest_torchguard.plugin.timeouts import Timeouts
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.policy.settings import MarkOptions
+from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 if TYPE_CHECKING:
@@ -68,9 +69,14 @@ class RunningTest:
 
 class Guard:
     def __init__(
-        self, config: pytest.Config, policy: Policy, scopes: Scopes, marks: Mapping[pytest.Item, MarkOptions]
+        self,
+        config: pytest.Config,
+        policy: Policy,
+        scopes: Scopes,
+        marks: Mapping[pytest.Item, MarkOptions],
+        watcher: Mailbox | None,
     ) -> None:
-        """`marks` has the tests that are guarded."""
+        """`marks` has the tests that are guarded. `watcher` is its mailbox, if the run has one."""
         self.policy = policy
         self.scopes = scopes
         self.test: RunningTest | None = None
@@ -94,7 +100,7 @@ class Guard:
             config.pluginmanager.register(scopes.context.clock)
         if self._subtests.are_kept():
             config.pluginmanager.register(self._subtests)
-        self._checks = Checks(scopes, start_children(scopes, policy.settings, marks, self._test_with_children))
+        self._checks = Checks(scopes, start_children(scopes, policy.settings, marks, self._test_with_children, watcher))
         share_stderr(config, scopes.context)
         watch_error_catchers(self._patches, scopes.context.error_hooks.reinstall)
         watch_expected_errors(self._patches, scopes.context.note_error)

@@ -40,7 +40,7 @@ class WatcherLink:
         self._config = config
         self._settings = settings
         self._faults = faults
-        self._mailbox = mailbox
+        self.mailbox = mailbox
         #: Why exit is not watched, or not in every process. Empty if it is.
         self.unwatched = unwatched
         #: The watcher's pid. It adopts the orphans of the tests.
@@ -65,33 +65,31 @@ class WatcherLink:
             self._start_log()
 
     def _post(self, name: str, record: object) -> None:
-        if self._mailbox:
+        if self.mailbox:
             with contextlib.suppress(OSError):  # a full disk: `send_run` will tell
-                self._mailbox.post(name, record)
+                self.mailbox.post(name, record)
 
     def _start_log(self) -> None:
         """Not before it is known to be needed: a run in which nothing is guarded must stay as it is."""
-        if self._mailbox is None or self._log:
+        if self.mailbox is None or self._log:
             return
         with self._faults.contained("exit"):
-            self._log = ProgressLog(self._mailbox)
+            self._log = ProgressLog(self.mailbox)
             self._config.pluginmanager.register(self._log)
             if not self._replaying:
-                self._config.pluginmanager.register(
-                    OwnStacks(self._config, self._mailbox, self._settings, self._faults)
-                )
+                self._config.pluginmanager.register(OwnStacks(self._config, self.mailbox, self._settings, self._faults))
 
     def watch_workers(self, specs: Sequence[Any]) -> None:
-        if self._mailbox is None:
+        if self.mailbox is None:
             return
         local = [spec for spec in specs if spec.popen and not spec.via]
         for spec in local:
-            spec.python = f"{shlex.join(worker_command(self._mailbox))} {spec.python or shlex.quote(sys.executable)}"
+            spec.python = f"{shlex.join(worker_command(self.mailbox))} {spec.python or shlex.quote(sys.executable)}"
         self.unwatched = "" if len(local) == len(specs) else "an xdist worker is remote"
         self._start_log()
 
     def gather_evidence(self, scopes: Scopes) -> None:
-        if self._mailbox:
+        if self.mailbox:
             self._evidence = EvidenceCollector(scopes)
 
     def set_guarded_tests(self, guarded: Mapping[pytest.Item, MarkOptions]) -> None:
@@ -106,7 +104,7 @@ class WatcherLink:
 
     @property
     def will_judge_exit(self) -> bool:
-        return self._mailbox is not None and self._any_guarded_ran
+        return self.mailbox is not None and self._any_guarded_ran
 
     def send_finding(self, finding: Finding) -> None:
         """The watcher needs it only if this process dies before `send_run`."""
@@ -118,10 +116,10 @@ class WatcherLink:
 
     def send_run(self, run: Run, coverage: RunCoverage | None) -> None:
         try:
-            if self._mailbox:
-                self._mailbox.post("run", FinishedRun(run, coverage, self.unwatched))
+            if self.mailbox:
+                self.mailbox.post("run", FinishedRun(run, coverage, self.unwatched))
         except OSError:
-            if self._mailbox and not self._mailbox.is_whole():
+            if self.mailbox and not self.mailbox.is_whole():
                 raise ExplainedFault(RECORDS_LOST) from None
             raise
 
@@ -132,7 +130,7 @@ class WatcherLink:
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
     def pytest_sessionfinish_after_the_summary(self) -> Generator[None, Any, Any]:
         result = yield
-        if self._mailbox:
+        if self.mailbox:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()  # a later os._exit() would lose the summary
                 self._post("summarized", True)
@@ -144,7 +142,7 @@ class WatcherLink:
             extend_worker_exit_time(self._config, self._settings.exit_timeout + _SECONDS_TO_END_A_HANG)
         result = yield
         # A worker can't know whether another has run a guarded test.
-        if self._mailbox and (self._any_guarded_ran or self._replaying or (self._guarded and self._is_worker)):
+        if self.mailbox and (self._any_guarded_ran or self._replaying or (self._guarded and self._is_worker)):
             self._manifest = self._make_manifest(session)
         return result
 
@@ -165,10 +163,10 @@ class WatcherLink:
         return manifest
 
     def finish(self, status: int) -> None:
-        if self._mailbox and self._manifest:
+        if self.mailbox and self._manifest:
             if self._replaying:
                 self._post("collected", self._replaying.collected)
             self._manifest.status = 0 if self._is_worker else status & 0xFF
             with contextlib.suppress(OSError):
                 sys.stdout.flush()  # after `pytest | head` this fails, and pytest will choose another status
-                install_exit_hooks(self._mailbox, self._manifest)
+                install_exit_hooks(self.mailbox, self._manifest)

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Finding, Frame, Keeper, printable
+from pytest_torchguard.model import Finding, Frame, Keeper, first_few, printable
 from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
 
 _INDENT = " " * 14
 _WIDTH = 100
+_PROCESSES_SHOWN = 8
 _ALWAYS_SHOWN = ("baseline", "not undone")
 
 
@@ -89,7 +90,7 @@ def message(finding: Finding, settings: Settings, others: Sequence[Finding] = ()
         for index, frame in enumerate(finding.stack):
             lines += _row("" if index else "stack", str(frame))
     if finding.processes:
-        lines += _row("in", ", ".join(map(str, finding.processes)), wrap=True)
+        lines += _row("in", first_few([*map(str, finding.processes)], _PROCESSES_SHOWN, ", "), wrap=True)
     if finding.holder:
         lines += _row("kept by", finding.holder)
     keeper = finding.keeper if others else None

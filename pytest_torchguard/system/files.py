@@ -1,8 +1,10 @@
-"""Writing a file so that a reader, or a full disk, never leaves half of it."""
+"""Leaving neither half a file nor a temporary folder, however a process ends."""
 
 import contextlib
 import os
 import shutil
+import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 # These may lead to a regular file, which must be neither replaced nor written at an offset of our own.
@@ -34,3 +36,17 @@ def write_atomically(path: Path, text: str) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def removed_if_killed(folder: str) -> Iterator[None]:
+    """A shell waits for the end of a pipe. It is no child of ours, and gets no signal that is meant for our group."""
+    script, nowhere = 'exec 3<&0; (read line <&3 || rm -rf "$0") &', subprocess.DEVNULL
+    read_end, write_end = os.pipe()
+    with open(write_end, "wb", buffering=0) as pipe:
+        with open(read_end, "rb") as stdin:
+            command = ["/bin/sh", "-c", script, folder]
+            subprocess.run(command, stdin=stdin, stdout=nowhere, stderr=nowhere, start_new_session=True)
+        yield
+        with contextlib.suppress(OSError):
+            pipe.write(b"not killed\n")

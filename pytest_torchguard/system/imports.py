@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from pytest_torchguard.system.faults import ExplainedFault, Faults
-from pytest_torchguard.system.patching import Patches
+from pytest_torchguard.system.patching import Call, Patches
 from pytest_torchguard.system.unmocked import unmocked
 
 _CHECK = "import tracking"
@@ -66,7 +66,7 @@ class Imports:
 
     def _looked_for(self, locks: Container[str], spec: ModuleSpec | None, name: str, *args: Any, **kwargs: Any) -> None:
         key = name, unmocked.get_ident()
-        if spec is not None and name in locks and name not in sys.modules and key not in self._running:
+        if spec and _is_to_be_loaded(locks, spec, name) and key not in self._running:
             self._running[key] = spec, self._begin(name)
 
     def _unlocked(self, result: None, lock: Any, *exc_info: object) -> None:
@@ -85,6 +85,27 @@ class Imports:
         if _CHECK in self._faults:
             for name in list(self._waiting):
                 self._announce(name)
+
+
+def before_loading(listener: Callable[[ModuleSpec], None]) -> None:
+    """Call it with the spec of each module that is about to be loaded, for good, and in forks too."""
+    bootstrap = sys.modules["_frozen_importlib"]
+
+    def wrap(find_spec: Call) -> Call:
+        def wrapper(name: str, *args: Any, **kwargs: Any) -> Any:
+            spec = find_spec(name, *args, **kwargs)
+            if _is_to_be_loaded(bootstrap._module_locks, spec, name):
+                listener(spec)
+            return spec
+
+        return wrapper
+
+    Patches(Faults()).wrap(bootstrap, "_find_spec", wrap)
+
+
+def _is_to_be_loaded(locks: Container[str], spec: ModuleSpec | None, name: str) -> bool:
+    """Not for a reload, nor for `importlib.util.find_spec`, which takes no lock."""
+    return spec is not None and name in locks and name not in sys.modules
 
 
 class _Probe:

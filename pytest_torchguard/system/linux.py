@@ -43,7 +43,7 @@ class Linux:
     def count_descriptors(self) -> int:
         size = self.spare.kept.size()
         if size is None:
-            self._intact = False
+            self._intact, size = False, unmocked.stat(FD_FOLDER).st_size
         # Since Linux 6.2 the folder's size is the count. Before that it is 0.
         return size or len(self._read(unmocked.listdir, FD_FOLDER)) - 1
 

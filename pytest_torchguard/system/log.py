@@ -21,6 +21,7 @@ _APPENDING = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _NO_ROOM = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None)
 #: A mailbox has a file by this name until a record is lost. Removing it works when no writing does.
 _WHOLE = "whole"
+_WORKER = "worker-"
 RECORDS_LOST = "the temporary folder is full, or `ulimit -f` is too low, so some of the plugin's records are lost"
 
 
@@ -121,10 +122,13 @@ class Mailbox:
         self.path = path
 
     @classmethod
-    def create(cls, parent: Mailbox | None = None) -> Mailbox:
-        mailbox = cls(tempfile.mkdtemp(prefix="" if parent else "torchguard-", dir=parent.path if parent else None))
+    def create(cls, parent: Mailbox | None = None, prefix: str = "torchguard-") -> Mailbox:
+        mailbox = cls(tempfile.mkdtemp(prefix=prefix, dir=parent.path if parent else None))
         mailbox.mark(_WHOLE)
         return mailbox
+
+    def create_worker(self) -> Mailbox:
+        return self.create(self, _WORKER)
 
     def mark(self, name: str) -> None:
         """Make an empty file. Unlike a record, that takes no room."""
@@ -173,5 +177,5 @@ class Mailbox:
     def running_tests(self) -> list[str]:
         return [test.nodeid for test in self.tests().values() if test.outcome == "running"]
 
-    def inner(self) -> list[Mailbox]:
-        return [Mailbox(path) for path in sorted(entry.path for entry in os.scandir(self.path) if entry.is_dir())]
+    def workers(self) -> list[Mailbox]:
+        return [Mailbox(self.file(name)) for name in sorted(os.listdir(self.path)) if name.startswith(_WORKER)]

@@ -29,6 +29,7 @@ class _Calls:
         self.read = os.read
         self.readlink = os.readlink
         self.stat = os.stat
+        self.truncate = os.truncate
         self.unlink = os.unlink
         self.write = os.write
         self.monotonic = time.monotonic

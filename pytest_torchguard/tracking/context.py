@@ -126,7 +126,8 @@ class TrackerContext:
         try:
             self.checking = True
             # No automatic collection, so that we can tell what only our own frees.
-            with collector_paused(), warnings.catch_warnings():
+            # By default the module is looked up in `sys.modules`, where a guarded child may not have it.
+            with collector_paused(), warnings.catch_warnings(module=warnings):
                 warnings.simplefilter("ignore", ResourceWarning)  # caused by us, as we let go of objects
                 yield
         finally:

@@ -94,7 +94,7 @@ class CutShortReport:
         """What pystack has read, or else what pytest and each xdist worker have dumped themselves."""
         first, *others = self._processes or [ProcessStacks("pytest", [], "it has its own handler for SIGTERM")]
         if not self._processes:
-            dumps = map(_dumped, self._mailbox.inner())
+            dumps = map(_dumped, self._mailbox.workers())
             others = [ProcessStacks("an xdist worker", stacks) for stacks in dumps if stacks]
         processes = [first.or_else(_dumped(self._mailbox)), *others]
         yield "torchguard: the stacks at SIGTERM, innermost frame first:"

@@ -7,6 +7,7 @@ These are the names that pytest posts under in its mailbox, in the order of a ru
     tests                the fields of a `TestRecord`, when a test starts and when it has finished
     findings, faults     what has been found or switched off so far
     own stacks, timeout  a test that has stalled, with this process's stacks; that pytest-timeout is about to fire
+    exiting children     from each guarded child whose work has ended: its pid and its mailbox
     run                  a `FinishedRun`
     summarized           that pytest has printed its summary
     unconfigured         that pytest has run its last hook
@@ -72,7 +73,7 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
     mailbox = outcome.mailbox
     info: RunInfo | None = mailbox.last("info")
     finished: FinishedRun | None = mailbox.last("run")
-    workers = mailbox.inner()
+    workers = mailbox.workers()
     if mailbox.has("unconfigured") and not all(each.is_whole() for each in (mailbox, *workers)):
         workers_ended = all(each.last("manifest") and each.last("end") for each in workers)
         if not (finished and outcome.manifest and workers_ended):

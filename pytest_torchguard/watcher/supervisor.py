@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_torchguard.exit.records import ExitManifest, dump_signal
 from pytest_torchguard.model import ProcessEnd
 from pytest_torchguard.system.log import MAILBOX_VARIABLE, Mailbox
 from pytest_torchguard.watcher import linux
+from pytest_torchguard.watcher.exiting import ChildExits, Exit, kill_trees
 from pytest_torchguard.watcher.linux import GroupSignalDetector, InheritedSignals
 from pytest_torchguard.watcher.stalls import StallWatch
 
@@ -54,8 +53,8 @@ class Supervisor:
         cut_short: Callable[[], CutShortReport] | None = None,
     ) -> ProcessEnd:
         """Wait for pytest or a worker. With a `detector`, signals sent to this process alone are passed on."""
-        exiting, stalls, from_outside = _Exit(pid, mailbox), StallWatch(pid, mailbox), set()
-        status = None
+        exiting, stalls, from_outside = Exit(pid, mailbox), StallWatch(pid, mailbox), set()
+        children, status = ChildExits(mailbox), None
         while status is None:
             status = _reap(pid)
             for received in _signals(_TICK if status is None else 0):
@@ -71,6 +70,7 @@ class Supervisor:
             exiting.show_stderr()
             if status is None:
                 exiting.end_if_hung()
+                children.end_those_that_hang()
                 stalls.poll()
                 if cut_short and signal.SIGTERM in from_outside:
                     cut_short().poll()
@@ -84,7 +84,7 @@ class Supervisor:
                 mailbox.post(
                     "end", self._wait_for_replay(self.spawn(command, mailbox, env, silent=True), mailbox, limit)
                 )
-                _kill_trees(linux.child_pids())
+                kill_trees(linux.child_pids())
             finally:
                 os._exit(0)
         while (status := _reap(parent)) is None:
@@ -97,8 +97,8 @@ class Supervisor:
 
     def _wait_for_replay(self, pid: int, mailbox: Mailbox, limit: float) -> ProcessEnd:
         """Kill the replay if its tests take more than `limit` seconds, or if the user asks us to stop."""
-        exiting, deadline, from_outside = _Exit(pid, mailbox), time.monotonic() + limit, set()
-        status, out_of_time = None, False
+        exiting, deadline, from_outside = Exit(pid, mailbox), time.monotonic() + limit, set()
+        children, status, out_of_time = ChildExits(mailbox), None, False
         while status is None:
             status = _reap(pid)
             for received in _signals(_TICK if status is None else 0):
@@ -107,52 +107,11 @@ class Supervisor:
                     self.asked_to_stop |= _asks_to_stop(received.si_signo)
             if status is None:
                 exiting.end_if_hung()
+                children.end_those_that_hang()
                 out_of_time |= time.monotonic() > deadline and not exiting.has_begun
                 if out_of_time or self.asked_to_stop:
-                    _kill_trees([pid])
+                    kill_trees([pid])
         return exiting.end(status, self.asked_to_stop or -status in from_outside)._replace(out_of_time=out_of_time)
-
-
-class _Exit:
-    """Follows a child from the moment that its interpreter begins to exit."""
-
-    def __init__(self, pid: int, mailbox: Mailbox) -> None:
-        self._pid = pid
-        self._mailbox = mailbox
-        self._began: float | None = None
-        self._hung = False
-        self._bytes_shown = 0
-
-    @property
-    def has_begun(self) -> bool:
-        return self._mailbox.has("stderr")
-
-    @functools.cached_property
-    def _manifest(self) -> ExitManifest:
-        manifest: ExitManifest = self._mailbox.last("manifest")
-        return manifest
-
-    def end_if_hung(self) -> None:
-        if self._began is None:
-            if self.has_begun:
-                self._began = time.monotonic()
-        elif time.monotonic() > self._began + self._manifest.timeout and not self._hung:
-            self._hung = True
-            os.kill(self._pid, dump_signal())
-            _wait_for_dump(self._mailbox.file("stacks"))
-            with contextlib.suppress(OSError):
-                self._mailbox.post("still running", list(filter(linux.is_running, self._manifest.children)))
-            _kill_trees([self._pid])
-
-    def show_stderr(self) -> None:
-        if not self.has_begun:
-            return
-        with contextlib.suppress(OSError), open(self._mailbox.file("stderr"), "rb") as file:
-            file.seek(self._bytes_shown)
-            self._bytes_shown += os.write(2, data) if (data := file.read()) else 0
-
-    def end(self, status: int, interrupted: bool) -> ProcessEnd:
-        return ProcessEnd(status, 0 if self._began is None else time.monotonic() - self._began, self._hung, interrupted)
 
 
 def _reap(pid: int) -> int | None:
@@ -182,19 +141,9 @@ def _asks_to_stop(number: int) -> bool:
     return number in _ASK_TO_STOP and signal.getsignal(number) != signal.SIG_IGN
 
 
-def _wait_for_dump(path: str) -> None:
-    """Wait until the file stops growing, for a second at most: late in its exit, Python can't dump stacks."""
-    size = 0
-    for _ in range(20):
-        time.sleep(_TICK)
-        before, size = size, os.path.getsize(path)
-        if size and size == before:
-            return
-
-
 def watch_worker(parent: str, *command: str) -> NoReturn:
     """Run an xdist worker and post how it ended. The run's own watcher judges that."""
-    mailbox, supervisor = Mailbox.create(Mailbox(parent)), Supervisor(linux.become_parent())
+    mailbox, supervisor = Mailbox(parent).create_worker(), Supervisor(linux.become_parent())
     pid = supervisor.spawn(command, mailbox)
     for pipe_to_controller in 0, 1:
         os.dup2(os.open(os.devnull, os.O_RDWR), pipe_to_controller)
@@ -204,12 +153,6 @@ def watch_worker(parent: str, *command: str) -> NoReturn:
             mailbox.mark("crashed at exit")
         mailbox.post("end", end)
     end_as(end.status)
-
-
-def _kill_trees(pids: Iterable[int]) -> None:
-    from pytest_torchguard.system.process_tree import ProcessTree  # it needs psutil, which a clean run does not
-
-    ProcessTree(pids).kill()
 
 
 def end_as(status: int) -> NoReturn:

@@ -1,7 +1,13 @@
-import json
+import os
+import signal
+import subprocess
 import sys
 
 import pytest
+from harness import XDIST
+
+from pytest_torchguard.children.entry import VARIABLE
+from pytest_torchguard.system.unmocked import wait_until
 
 CHILDREN = "--torchguard-children"
 ABORTS = """
@@ -33,12 +39,13 @@ def test_short_lived_children(suite):
         "test_hang_that_the_test_gives_up_on": "hang",
         "test_error_ignored_at_exit": "ignored_error",
         "test_signature_in_a_pipe": "ipc_producer_terminated",
-        "test_isolated_interpreter": "unchecked",
+        "test_hang_behind_a_shell": "hang",
+        "test_interpreter_without_the_plugin": "unchecked",
     }
     assert {test: finding_of(result, test)["subject"] for test in subjects} == subjects
     assert len(finding_of(result, "test_abort_at_exit_under_each_start_method")["processes"]) == 3
     assert "died of SIGABRT at exit" in result.failure_of("test_script_of_a_launcher")
-    assert "a child is unchecked: it ran with -I" in result.output
+    assert "a child is unchecked: the plugin did not start in it" in result.output
 
 
 def test_long_lived_children(suite):
@@ -137,48 +144,154 @@ def test_a_cache_in_a_child_is_accepted_only_for_its_test(suite):
     assert sorted(verdicts) == [("test_new", "warn", "distributed"), ("test_old", "accepted", "distributed")]
 
 
-def test_a_child_is_as_without_the_guard(suite):
-    script = """
-        import os, pickle, sys, tempfile
-        print(tempfile, pickle.dumps([open, os.kill]))
-        print(sys.argv, sys.orig_argv, sys.path, sys.flags, sorted(os.environ.items()))
-        print(sys.modules.get("sitecustomize"))
-        open("no such file")
+POOL = """
+    import concurrent.futures, multiprocessing, os, pytest, select, threading
+    from multiprocessing.shared_memory import SharedMemory
+
+    KEPT = []
+
+    @pytest.fixture(scope="module")
+    def pool():
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as made:
+            made.submit(int).result()
+            yield made
+"""
+
+
+def test_a_rule_accepts_only_what_it_names(suite):
+    tests = """
+    def leak():
+        for name in "allowed", "other":
+            KEPT.append(open(name, "w"))
+            os.environ[name] = "1"
+
+    @pytest.mark.torchguard(allow=["fd:*/allowed", "state:env.allowed"])
+    def test_in_a_child(pool):
+        pool.submit(leak).result()
+
+    @pytest.mark.torchguard(allow=["fd:*/allowed", "state:env.allowed"])
+    def test_here():
+        leak()
     """
-    suite.write(script, "tools/script.py").write("", "tools/tempfile.py").write(
-        "print('their own sitecustomize')", "site/sitecustomize.py"
-    )
+    result = suite.write(POOL + tests).guarded(CHILDREN)
+
+    def found(test):
+        own = [each for each in result.findings + result.notes if each["owner"]["name"].endswith(test)]
+        return [(each["severity"], each["summary"], each["origin"], each["holder"], each["fix"]) for each in own]
+
+    assert found("test_in_a_child") == found("test_here")
+    assert sorted(severity for severity, *_ in found("test_here")) == ["accepted", "fail", "note"]
+
+
+def test_clean_up_in_children(suite):
+    tests = """
+    def leak():
+        KEPT.append(open(__file__))
+        os.environ["LEFT"] = "1"
+
+    def is_clean():
+        return KEPT[0].closed and "LEFT" not in os.environ
+
+    def test_leaks(pool):
+        pool.submit(leak).result()
+
+    def test_later(pool):
+        assert pool.submit(is_clean).result()
+
+    def make_segment():
+        SharedMemory(f"torchguard_test_{os.getppid()}", create=True, size=8).close()
+
+    def test_segment():
+        SharedMemory(create=True, size=8).unlink()  # starts the resource tracker, which would clean up after the run
+        child = multiprocessing.get_context("fork").Process(target=make_segment)
+        child.start()
+        child.join()
+
+    @pytest.fixture(scope="module")
+    def fifo():
+        os.mkfifo("fifo")
+        with open("fifo", "r+b", buffering=0) as file:
+            yield file
+
+    def work_on():
+        KEPT.append(open("fifo", "r+b", buffering=0))
+        open("begun", "w").close()
+        select.select(KEPT[-1:], [], [])
+        return KEPT[-1].read(1)
+
+    def test_task_goes_on(pool, fifo):
+        KEPT.append(pool.submit(work_on))
+        while not os.path.exists("begun"):
+            select.select([], [], [], 0.01)
+
+    def test_task_was_left_alone(pool, fifo):
+        fifo.write(b"x")
+        assert KEPT.pop().result() == b"x"
+    """
+    result = suite.ini("torchguard_grace = 0.2").write(POOL + tests).guarded(CHILDREN, "--torchguard-cleanup")
+    details = {each["owner"]["name"].partition("::")[2]: each["details"] for each in result.findings}
+    assert result.junit("failure") == sorted(details) == ["test_leaks", "test_segment", "test_task_goes_on"]
+    assert details["test_segment"]["undone"] == "unlinked the segment"
+    assert "undone" in details["test_leaks"]
+    assert "middle of a task" in details["test_task_goes_on"]["not undone"]
+
+
+def test_the_same_note_from_many_children_is_one(suite, mode):
     suite.write("""
-        import json, mmap, multiprocessing, os, pickle, subprocess, sys
+        import pytest, subprocess, sys
 
-        def show():
-            print(sys.argv[0], sys.path, os.environ.get("PYTHONPATH"), vars(multiprocessing.current_process()).keys())
-            print(pickle.dumps([open, os.kill]), isinstance(mmap.mmap(-1, 8), mmap.mmap))
-            open("no such file")
-
-        def test_it(capfd):
-            statuses = [
-                subprocess.call([sys.executable, *flags, "tools/script.py", "a b"], env=env)
-                for flags, env in [([], {}), (["-u"], {"PYTHONPATH": "site"}), (["-S"], {})]
-            ]
-            for method in "fork", "spawn":
-                child = multiprocessing.get_context(method).Process(target=show)
-                child.start()
-                child.join()
-                statuses.append(child.exitcode)
-            with open("seen.json", "w") as file:
-                json.dump([statuses, *map(str.splitlines, capfd.readouterr())], file)
+        @pytest.mark.parametrize("number", range(10))
+        def test_it(number):
+            for _ in range(3):
+                subprocess.run([sys.executable, "-S", "-c", str(number)])
     """)
+    result = suite.guarded(CHILDREN, "-v", *mode)
+    (note,) = result.notes
+    assert (note["summary"].endswith("(30 children)"), len(note["processes"])) == (True, 30)
+    assert note["details"]["also for"].endswith("and 6 more")
+    assert "and 22 more" in " ".join(result.output.split())
 
-    def seen(*args):
-        assert suite.plain(*args).status == 0
-        return json.loads((suite.path / "seen.json").read_text())
 
-    bare = seen("--no-torchguard")
-    assert "their own sitecustomize" in bare[1]
-    guarded = seen("--torchguard", CHILDREN)
-    assert guarded[:2] == bare[:2]
-    assert sys.version_info < (3, 11) or guarded[2] == bare[2]  # Python 3.10 keeps a line of ours in a traceback
+@pytest.mark.parametrize("args", [(), XDIST, ("-o", "torchguard_exit_timeout=0")], ids=["serial", "xdist", "unwatched"])
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_sigterm_leaves_no_folder(suite, args, send):
+    (temporary := suite.path / "temporary").mkdir()
+    suite.setenv("TMPDIR", str(temporary))
+    os.mkfifo(suite.path / "running")
+    suite.write("""
+        import signal, subprocess, sys
+
+        def test_it():
+            subprocess.run([sys.executable, "-c", ""])
+            open("running", "w").close()
+            signal.pause()
+    """)
+    with suite.started(*suite.pytest_command("--torchguard", CHILDREN, *args)) as process:
+        (suite.path / "running").read_text()
+        assert list(temporary.rglob("torchguard-children-*"))
+        send(process.pid, signal.SIGTERM)
+        suite.finish(process)
+        assert wait_until(lambda: not list(temporary.glob("torchguard-*")), 30)
+
+
+def test_pth_file_loads_nothing_without_the_variable():
+    code = "import sys; print([name for name in sys.modules if 'torchguard' in name])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("content", [None, b"", b"no pickle"])
+def test_a_config_that_is_gone_or_damaged_is_ignored(tmp_path, content):
+    if content is not None:
+        (tmp_path / "config").write_bytes(content)
+    code = f"import os, socket; print({VARIABLE!r} in os.environ, socket.htons(0))"
+    child = subprocess.run([sys.executable, "-c", code], env={VARIABLE: str(tmp_path / "config")}, capture_output=True)
+    assert (child.returncode, child.stdout, child.stderr) == (0, b"False 0\n", b"")
+
+
+def test_a_missing_pth_file_is_said(suite):
+    suite.write("import pytest_torchguard.children.entry as entry; entry.PTH_FILE = 'missing.pth'", "conftest.py")
+    result = suite.write("import os\ndef test_it(): os.system('true')").guarded(CHILDREN)
+    assert "nothing found; missing.pth is not installed" in result.output
 
 
 def test_a_forked_test_is_judged_in_its_fork(suite):

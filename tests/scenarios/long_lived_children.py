@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import multiprocessing
+import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -161,6 +163,83 @@ def test_script_that_reads_stdin(script):
     script.stdin.write(b"leak\n")
     script.stdin.flush()
     assert script.stdout.readline()
+
+
+def accept_and_keep(listener):
+    while True:
+        answer(*listener.accept())  # expect fail fd of test_server_keeps_a_connection
+
+
+def answer(connection, address):
+    if connection.recv(1) == b"k":
+        KEPT.append(connection)
+        connection.send(b"y")
+    else:
+        connection.close()
+
+
+class Handler(socketserver.BaseRequestHandler):
+    def handle(self):
+        if self.request.recv(1) == b"k":
+            KEPT.append(open(__file__))  # expect fail fd of test_server_in_select_keeps_a_file
+        self.request.send(b"y")
+
+
+def serve_forever(listener):
+    server = socketserver.TCPServer(listener.getsockname(), Handler, bind_and_activate=False)
+    server.socket = listener
+    server.serve_forever(poll_interval=600)
+
+
+def client_of(target):
+    def ask(word):
+        with socket.create_connection(listener.getsockname()) as connection:
+            connection.send(word)
+            connection.recv(1)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = FORK.Process(target=target, args=(listener,))
+        process.start()
+        ask(b"-")
+        yield ask
+        process.kill()
+        process.join()
+
+
+@pytest.fixture(scope="module")
+def server():
+    yield from client_of(accept_and_keep)
+
+
+@pytest.fixture(scope="module")
+def selecting_server():
+    yield from client_of(serve_forever)
+
+
+def test_servers_clean_up(server, selecting_server):
+    server(b"-")
+    selecting_server(b"-")
+
+
+def test_server_keeps_a_connection(server):
+    server(b"k")
+
+
+def test_server_in_select_keeps_a_file(selecting_server):
+    selecting_server(b"k")
+
+
+class OpensWhenUnpickled:
+    def __reduce__(self):
+        return open_on_arrival, ()
+
+
+def open_on_arrival():
+    KEPT.append(open(__file__))  # expect fail fd of test_leak_while_the_task_is_unpickled
+
+
+def test_leak_while_the_task_is_unpickled(executor):
+    executor.submit(id, OpensWhenUnpickled()).result()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import threading
+import venv
 from multiprocessing.shared_memory import SharedMemory
 
 FORK, SPAWN, FORKSERVER = map(multiprocessing.get_context, ("fork", "spawn", "forkserver"))
@@ -166,12 +167,25 @@ def test_script_of_a_launcher():
 
 
 def test_isolated_interpreter():
-    subprocess.run([sys.executable, "-I", "-c", ""])  # expect note process
+    subprocess.run([sys.executable, "-I", *ABORTS_AT_EXIT[1:]])  # expect fail exit
 
 
 def test_import_path_replaced():
-    subprocess.run(f"PYTHONPATH=. {sys.executable} -c ''", shell=True)  # expect note process
+    subprocess.run(f"PYTHONPATH=. {shlex.join(ABORTS_AT_EXIT)}", shell=True)  # expect fail exit
 
 
-def test_other_programs():
-    assert "TORCHGUARD" not in subprocess.getoutput("env | cut -d= -f1")
+def test_interpreter_without_site():
+    subprocess.run([sys.executable, "-S", "-c", ""])  # expect note process
+
+
+def test_interpreter_without_the_plugin(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    subprocess.run([tmp_path / "bin/python", "-c", ""], check=True)  # expect note process
+
+
+def test_hang_behind_a_shell():
+    subprocess.run(f"{shlex.join([sys.executable, __file__])}; true", shell=True)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=threading.Event().wait).start()  # expect fail exit of test_hang_behind_a_shell

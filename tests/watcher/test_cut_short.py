@@ -132,7 +132,7 @@ def test_most_memory_is_summed_for_each_owner_and_largest_first():
 
     notes = [note("a", 100), note("b", 150), note("a", 100), note("c", 900, "disk")]
     notes += [note(f"small{number}", 70) for number in range(9)]
-    _, *lines = most_memory(Run(notes=notes))
+    _, *lines = most_memory(Run(_notes=notes))
     assert [line.split() for line in lines[:2]] == [["200", "MiB", "a"], ["150", "MiB", "b"]]
     assert len(lines) == 5
     assert not list(most_memory(Run()))

@@ -1,0 +1,88 @@
+"""The calls in which a long-lived child waits. Only inside them does it hear from pytest's process."""
+
+import functools
+import select
+import selectors
+import socket
+import sys
+from types import FrameType
+from typing import Any
+
+from pytest_torchguard.children.records import CHECK, ChildOptions
+from pytest_torchguard.children.tasks import Tasks
+from pytest_torchguard.system.imports import MULTIPROCESSING
+from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.unmocked import unmocked
+from pytest_torchguard.system.waking import Wakeable
+from pytest_torchguard.tracking.context import TrackerContext
+
+#: Python's pools. In their workers, an initializer may wait as it likes: only the pool's own loop waits for tasks.
+_POOLS = "multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process"
+#: When these wait, it is for an answer, such as a Manager's or a loader worker's.
+_NOT_FOR_TASKS = "multiprocess", "concurrent.", "torch.multiprocessing", "torch.utils.data", "torch.distributed.elastic"
+
+
+class Waits:
+    def __init__(self, context: TrackerContext, options: ChildOptions, tasks: Tasks, target_module: str = "") -> None:
+        """`target_module` is that of the function that multiprocessing runs in this process."""
+        self._patches = patches = context.patches
+        self._tasks = tasks
+        self._pool = target_module if target_module in _POOLS else ""
+        self._main_thread = unmocked.get_ident()
+        self._wakeable = Wakeable(CHECK, patches, options.waiting(unmocked.getpid()), self._follow)
+        #: Whether the main thread waits for a task, as opposed to waiting in the middle of one.
+        self._is_idle = False
+
+        # A pool's worker waits in one of these (cpython Lib/multiprocessing/pool.py, concurrent/futures/process.py).
+        def patch_queues(queues: Any) -> None:
+            for queue in queues.Queue, queues.SimpleQueue:
+                patches.wrap(queue, "get", self._wrap)
+
+        def patch_connection(connection: Any) -> None:
+            patches.wrap(connection, "wait", self._wrap)
+            # The last ends the wait before the task is unpickled, which may receive tensors.
+            for name in "recv", "recv_bytes", "poll", "_recv_bytes":
+                patches.wrap(connection.Connection, name, self._wrap)
+
+        for package in MULTIPROCESSING:
+            context.imports.when_loaded(CHECK, f"{package}.queues", patch_queues)
+            context.imports.when_loaded(CHECK, f"{package}.connection", patch_connection)
+        # A server waits here, as in `get_request` (cpython Lib/socketserver.py).
+        patches.wrap(socket.socket, "accept", self._wrap)
+        # Every way of reading lines from stdin comes down to this method (cpython Modules/_io/bufferedio.c).
+        if raw := getattr(getattr(sys.stdin, "buffer", None), "raw", None):
+            patches.set(raw, "readinto", self._wrap(raw.readinto))
+        # These may be for a task, or a part of one. `_accept` returns before the new socket is tracked.
+        wrap_other = functools.partial(self._wrap, may_be_for_a_task=False)
+        for name in "_accept", "recv", "recv_into":
+            patches.wrap(socket.socket, name, wrap_other)
+        for target in select, selectors.DefaultSelector, getattr(selectors, "PollSelector", None):
+            patches.wrap(target, "select", wrap_other)
+
+    def _wrap(self, wait: Call, may_be_for_a_task: bool = True) -> Call:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not (self._patches.active and self._tasks.can_follow and unmocked.get_ident() == self._main_thread):
+                return wait(*args, **kwargs)
+            caller = sys._getframe().f_back
+            try:
+                self._patches.notify(CHECK, self._begins, caller, may_be_for_a_task)
+                return wait(*args, **kwargs)
+            finally:
+                self._is_idle = False
+                self._wakeable.off()  # also after a fault
+                self._patches.notify(CHECK, self._follow, caller)
+
+        return wrapper
+
+    def _begins(self, caller: FrameType | None, may_be_for_a_task: bool) -> None:
+        module = str(caller and caller.f_globals.get("__name__"))
+        if may_be_for_a_task and (module == self._pool if self._pool else not module.startswith(_NOT_FOR_TASKS)):
+            self._is_idle = True
+            self._tasks.listen()
+        if self._tasks.is_listening:
+            self._wakeable.on()  # before the requests are read, so that none falls in between
+            self._follow(caller)
+
+    def _follow(self, frame: FrameType | None) -> None:
+        if self._tasks.is_listening and self._tasks.can_follow:
+            self._tasks.follow_requests(frame, self._is_idle)
