@@ -2,7 +2,7 @@
 
 The engine is `blame/scopes.py` and `blame/check.py`. Start reading there.
 
-A replay imports this package before pytest does, which would warn of that without the word PYTEST_DONT_REWRITE.
+A replay or a guarded child imports this package before pytest does. The word PYTEST_DONT_REWRITE prevents a warning.
 """
 
 TYPE_CHECKING = False  # `typing` is slow to import, and the watcher must start its signal detector first

@@ -147,7 +147,7 @@ class Launcher:
         return wrapper
 
     def _prepare_popen(self, args: tuple[Any, ...]) -> tuple[Launched, tuple[Any, ...]] | None:
-        argv, executable, _, _, _, _, env, _, _, shell, *_ = args
+        argv, executable, preexec_fn, _, _, _, env, _, _, shell, *_ = args
         try:
             words = [os.fsdecode(word) for word in (argv if isinstance(argv, (list, tuple)) else [argv])]
             program = "sh" if shell else os.path.basename(os.fsdecode(executable or words[0]))
@@ -159,7 +159,10 @@ class Launcher:
         is_python = bool(_PYTHON.fullmatch(program)) and _ONLY_PRINTS.isdisjoint(words[1:2])
         if not (launched := self._prepare(_name_of(words), is_python)):
             return None
-        return launched, (*args[:6], environment | {VARIABLE: self._saved(launched.config)}, *args[7:])
+        file = self._saved(launched.config)
+        if env is None and preexec_fn:  # it may set variables, which an `env` of ours would leave out
+            return launched, (*args[:2], lambda: (preexec_fn(), os.putenv(VARIABLE, file)), *args[3:])
+        return launched, (*args[:6], {VARIABLE: file} | environment, *args[7:])  # a nested run's own value wins
 
     def _wrap_system(self, system: Call) -> Call:
         notify = self._context.patches.notify

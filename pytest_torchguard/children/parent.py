@@ -160,12 +160,18 @@ class Children:
             [child for launch in launches for child in descendants.pythons_of(launch)], owner, options
         )
         for launch in launches:
-            for child in descendants.pythons_of(launch):
-                shutil.rmtree(self._options.mailbox(child.pid).path, ignore_errors=True)
-            with contextlib.suppress(OSError):  # a fork needs none
-                unmocked.unlink(self._options.config(launch.record.config.launch).path)
-            descendants.forget(launch)
+            self._forget(launch)
         return findings
+
+    def _forget(self, launch: Launch) -> None:
+        files = [self._options.config(launch.record.config.launch)]
+        for child in self._descendants.pythons_of(launch):
+            shutil.rmtree(self._options.mailbox(child.pid).path, ignore_errors=True)
+            files.append(self._options.waiting(child.pid))
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                unmocked.unlink(file.path)
+        self._descendants.forget(launch)
 
     def _left_by(self, children: list[Child], owner: Owner, options: CheckOptions) -> list[Finding]:
         scope = OwnerScope(owner)

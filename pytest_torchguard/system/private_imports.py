@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-#: pickle looks our records up in `sys.modules`. Python looks for `threading` there at exit, where we hook in.
-_NEVER_HIDDEN = "pytest_torchguard", "threading"
+#: Pickling our records looks up the first two. Python looks for `threading` at exit, which is where we hook in.
+_NEVER_HIDDEN = "pytest_torchguard", "copyreg", "threading"
 
 
 def _package_of(name: str) -> str:

@@ -11,7 +11,8 @@ def test_varied_children_see_and_do_the_same(suite, monkeypatch):
 
     def seen(*flags):
         # By the ini file, since a child of multiprocessing has pytest's own arguments.
-        result = suite.ini("\n".join(["torchguard_grace = 0.2", *flags])).plain("test_it.py", "--torchguard-json=report.json")
+        suite.ini("\n".join(["torchguard_grace = 0.2", *flags]))
+        result = suite.plain("test_it.py", "--torchguard-json=report.json")
         assert result.status == 0
         answers = were_guarded.read_text().split()
         were_guarded.unlink()

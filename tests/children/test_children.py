@@ -216,7 +216,7 @@ def test_clean_up_in_children(suite):
     def work_on():
         KEPT.append(open("fifo", "r+b", buffering=0))
         open("begun", "w").close()
-        select.select(KEPT[-1:], [], [])
+        select.select([KEPT[-1].fileno()], [], [])
         return KEPT[-1].read(1)
 
     def test_task_goes_on(pool, fifo):

@@ -16,7 +16,7 @@ import pytest
 SHOW = """
 import sys
 def show(modules=True, descriptors=True):
-    names = sorted({name.partition(".")[0] for name in sys.modules} - {"pytest_torchguard", "threading"})
+    names = sorted({name.partition(".")[0] for name in sys.modules} - {"pytest_torchguard", "copyreg", "threading"})
     import _signal, faulthandler, os
     print("modules", modules and names)
     print("pickled", not modules and __import__("pickle").dumps([open, os.kill]))
@@ -98,6 +98,18 @@ COMMANDS = {
         warnings.warn(f"shown after {{len(caught)}}")
         {AFTER_IMPORTS}
     """),
+    "no import path": code(f"{PLAIN}; import sys; sys.path.clear()"),
+    "no modules": code(f"{PLAIN}; import sys; sys.modules.clear()"),
+    "every import printed": code(f"""
+        {PLAIN}
+        import sys
+        class Printer:
+            def find_spec(self, name, *args): print("importing", name)
+        sys.meta_path.insert(0, Printer())
+        open("probe.py").close()
+    """),
+    "all descriptors closed": code(f"import os; os.closerange(3, 1000); print(os.open('.', 0)); {PLAIN}"),
+    "a variable from preexec_fn": code(PLAIN, preexec_fn=lambda: os.putenv("LATE", "1")),
     "a status": code(f"{PLAIN}; raise SystemExit(7)"),
     "an error": code(f"{PLAIN}; open('no such file')"),
     "death by a signal": code(f"{PLAIN}; import os; os.kill(os.getpid(), 15)"),
