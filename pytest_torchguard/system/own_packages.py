@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from pathlib import PurePath
+from pathlib import Path
 
 from pytest_torchguard.system.unmocked import exists, read_file, unmocked
 
@@ -41,6 +41,6 @@ class OwnPackages:
         """An installer records the folder that it was given (PEP 610). `importlib.metadata` would use a fake `open`."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             url = json.loads(read_file(f"{dist_info}/direct_url.json"))["url"]
-            if url in (PurePath(self._root).as_uri(), PurePath(os.path.realpath(self._root)).as_uri()):
+            if url in (Path(self._root).as_uri(), Path(os.path.realpath(self._root)).as_uri()):
                 return [line.partition(",")[0] for line in read_file(f"{dist_info}/RECORD").decode().splitlines()]
         return []

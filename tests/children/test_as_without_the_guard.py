@@ -23,7 +23,7 @@ def test_varied_children_see_and_do_the_same(suite, monkeypatch):
     guarded, result = seen("torchguard = true", "torchguard_children = true")
     assert len(bare) >= 50
     for name in bare:
-        if sys.version_info >= (3, 11) or name not in ("an error", "fork", "spawn"):  # 3.10 prints a line of ours
+        if sys.version_info >= (3, 11) or name not in ("fork", "spawn"):  # 3.10 prints a line of ours
             assert (name, guarded[name]) == (name, bare[name])
     assert (result.findings, result.report["switched_off"]) == ([], {})
     assert [note["summary"] for note in result.notes] == ["a child is unchecked: it did not answer (7 children)"]
