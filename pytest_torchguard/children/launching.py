@@ -5,6 +5,7 @@ start from, and a command finds that in a variable. Every command gets it, since
 """
 
 import ctypes
+import inspect
 import itertools
 import os
 import re
@@ -68,7 +69,8 @@ class Launcher:
         # `Popen.__init__` passes it all arguments by position, with `env` the seventh (cpython Lib/subprocess.py).
         context.patches.wrap(subprocess.Popen, "_execute_child", self._wrap_popen)
         # It gives its line to `sh -c`, and takes no environment (cpython Modules/posixmodule.c).
-        context.patches.wrap(os, "system", self._wrap_system)
+        if own_config is None or inspect.isbuiltin(os.system):  # a fork may have inherited a test's fake
+            context.patches.wrap(os, "system", self._wrap_system)
         for package in MULTIPROCESSING:
             context.imports.when_loaded(CHECK, f"{package}.process", self._patch_process)
             context.imports.when_loaded(CHECK, f"{package}.spawn", self._patch_spawn)

@@ -1,9 +1,6 @@
 """The calls in which a long-lived child waits. Only inside them does it hear from pytest's process."""
 
 import functools
-import select
-import selectors
-import socket
 import sys
 from types import FrameType
 from typing import Any
@@ -16,6 +13,21 @@ from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.system.waking import Wakeable
 from pytest_torchguard.tracking.context import TrackerContext
 
+#: Where a pool's worker or a server waits for a task (cpython Lib/multiprocessing/pool.py, socketserver.py).
+_FOR_TASKS: dict[str, tuple[str, ...]] = {"socket": ("socket.accept",)}
+#: Waits that may be a part of a task. Python resumes each after a signal handler has run (PEP 475).
+_OTHERS: dict[str, tuple[str, ...]] = {
+    "select": ("select",),
+    "selectors": ("DefaultSelector.select", "PollSelector.select"),
+    "socket": ("socket._accept", "socket.recv", "socket.recv_into"),  # the first ends before the new socket is tracked
+    "threading": ("Condition.wait", "Thread.join"),
+    "time": ("sleep",),
+}
+for _package in MULTIPROCESSING:
+    _FOR_TASKS[f"{_package}.queues"] = "Queue.get", "SimpleQueue.get"
+    _FOR_TASKS[f"{_package}.connection"] = "wait", "Connection.recv", "Connection.recv_bytes", "Connection.poll"
+    _OTHERS[f"{_package}.connection"] = ("Connection._recv_bytes",)  # it ends before the task is unpickled
+    _OTHERS[f"{_package}.synchronize"] = ("Condition.wait",)
 #: Python's pools. In their workers, an initializer may wait as it likes: only the pool's own loop waits for tasks.
 _POOLS = "multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process"
 #: When these wait, it is for an answer, such as a Manager's or a loader worker's.
@@ -33,33 +45,20 @@ class Waits:
         #: Whether the main thread waits for a task, as opposed to waiting in the middle of one.
         self._is_idle = False
 
-        # A pool's worker waits in one of these (cpython Lib/multiprocessing/pool.py, concurrent/futures/process.py).
-        def patch_queues(queues: Any) -> None:
-            for queue in queues.Queue, queues.SimpleQueue:
-                patches.wrap(queue, "get", self._wrap)
-
-        def patch_connection(connection: Any) -> None:
-            patches.wrap(connection, "wait", self._wrap)
-            # The last ends the wait before the task is unpickled, which may receive tensors.
-            for name in "recv", "recv_bytes", "poll", "_recv_bytes":
-                patches.wrap(connection.Connection, name, self._wrap)
-
-        for package in MULTIPROCESSING:
-            context.imports.when_loaded(CHECK, f"{package}.queues", patch_queues)
-            context.imports.when_loaded(CHECK, f"{package}.connection", patch_connection)
-        # A server waits here, as in `get_request` (cpython Lib/socketserver.py).
-        patches.wrap(socket.socket, "accept", self._wrap)
+        for module, paths in _FOR_TASKS.items():
+            context.imports.when_loaded(CHECK, module, functools.partial(self._patch, paths, True))
+        for module, paths in _OTHERS.items():
+            context.imports.when_loaded(CHECK, module, functools.partial(self._patch, paths, False))
         # Every way of reading lines from stdin comes down to this method (cpython Modules/_io/bufferedio.c).
         if raw := getattr(getattr(sys.stdin, "buffer", None), "raw", None):
-            patches.set(raw, "readinto", self._wrap(raw.readinto))
-        # These may be for a task, or a part of one. `_accept` returns before the new socket is tracked.
-        wrap_other = functools.partial(self._wrap, may_be_for_a_task=False)
-        for name in "_accept", "recv", "recv_into":
-            patches.wrap(socket.socket, name, wrap_other)
-        for target in select, selectors.DefaultSelector, getattr(selectors, "PollSelector", None):
-            patches.wrap(target, "select", wrap_other)
+            patches.set(raw, "readinto", self._wrap(raw.readinto, True))
 
-    def _wrap(self, wait: Call, may_be_for_a_task: bool = True) -> Call:
+    def _patch(self, paths: tuple[str, ...], may_be_for_a_task: bool, module: Any) -> None:
+        for cls, _, name in (path.rpartition(".") for path in paths):
+            target = getattr(module, cls, None) if cls else module
+            self._patches.wrap(target, name, lambda wait: self._wrap(wait, may_be_for_a_task))
+
+    def _wrap(self, wait: Call, may_be_for_a_task: bool) -> Call:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not (self._patches.active and self._tasks.can_follow and unmocked.get_ident() == self._main_thread):
                 return wait(*args, **kwargs)

@@ -111,7 +111,7 @@ class Patches:
     def wrap(self, target: Any, name: str, make_wrapper: Callable[[Call], Call]) -> None:
         """Replace a function or method, if this platform and version have it."""
         original = getattr(target, name, None)
-        if original is None:
+        if original is None or hasattr(original, "assert_called"):  # a guarded fork may have inherited a test's mock
             return
         wrapper: Any = functools.wraps(original)(make_wrapper(original))
         if isinstance(original, BuiltinFunctionType):

@@ -8,7 +8,9 @@ import shlex
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -186,6 +188,20 @@ def test_process(method, seen, capfd):
     seen[method] = child.exitcode, *capfd.readouterr()
 
 
+def call_fakes():
+    time.sleep(600)
+    os.system("no such command")
+    print(time.sleep.call_count, os.system.call_args_list)
+
+
+def test_fork_with_fakes(seen, capfd):
+    with mock.patch("time.sleep"), mock.patch("os.system"):
+        child = multiprocessing.get_context("fork").Process(target=call_fakes)
+        child.start()
+    child.join()
+    seen["a fork with fakes"] = child.exitcode, *capfd.readouterr()
+
+
 def test_pools(seen, capfd):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         seen["a Pool's task"] = pool.apply(show), *capfd.readouterr()
@@ -224,6 +240,14 @@ SERVERS = {
         import os, select
         woken, wake = os.pipe2(os.O_NONBLOCK); signal.set_wakeup_fd(wake); signal.signal(15, lambda *args: 0)
         ready(); select.select([woken], [], []); print(os.read(woken, 9))
+    """,
+    "in sleep()": """
+        import time
+        ready(); time.sleep(600); print("woken")
+    """,
+    "in Event.wait()": """
+        import threading
+        ready(); print("woken", threading.Event().wait(600))
     """,
     "that reads stdin": """
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
