@@ -162,8 +162,13 @@ class Launcher:
         if not (launched := self._prepare(_name_of(words), is_python)):
             return None
         file = self._saved(launched.config)
+
+        def before_exec() -> None:
+            preexec_fn()
+            os.putenv(VARIABLE, file)
+
         if env is None and preexec_fn:  # it may set variables, which an `env` of ours would leave out
-            return launched, (*args[:2], lambda: (preexec_fn(), os.putenv(VARIABLE, file)), *args[3:])
+            return launched, (*args[:2], before_exec, *args[3:])
         return launched, (*args[:6], {VARIABLE: file} | environment, *args[7:])  # a nested run's own value wins
 
     def _wrap_system(self, system: Call) -> Call:

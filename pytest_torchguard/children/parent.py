@@ -24,7 +24,7 @@ from pytest_torchguard.children.records import CHECK, Check, ChildOptions, Switc
 from pytest_torchguard.children.statuses import stderr_at_exit
 from pytest_torchguard.model import Fault, Finding, Owner, under_rules
 from pytest_torchguard.system.files import removed_if_killed
-from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
+from pytest_torchguard.system.log import RECORDS_LOST, Log, Mailbox
 from pytest_torchguard.system.unmocked import exists, unmocked, wait_until
 from pytest_torchguard.system.waking import can_be_woken, wake
 from pytest_torchguard.tracking.tracked import Creation, OwnerScope, PartType
@@ -164,7 +164,7 @@ class Children:
         return findings
 
     def _forget(self, launch: Launch) -> None:
-        files = [self._options.config(launch.record.config.launch)]
+        files: list[Log] = [self._options.config(launch.record.config.launch)]
         for child in self._descendants.pythons_of(launch):
             shutil.rmtree(self._options.mailbox(child.pid).path, ignore_errors=True)
             files.append(self._options.waiting(child.pid))

@@ -52,7 +52,7 @@ def test_error_outside_torch_and_multiprocessing():
 
 @pytest.fixture(scope="module")
 def batches():
-    batches = iter(DataLoader(range(99), num_workers=1))
+    batches = iter(DataLoader(range(99), batch_size=None, num_workers=1))
     next(batches)
     return batches
 
@@ -68,7 +68,8 @@ def test_after_the_death(batches):
 
 
 def test_stops_the_worker_of_its_own_loader():
-    batches = iter(DataLoader(range(99), num_workers=1))
+    # No tensors: a worker that is stopped while it shares one leaves a file.
+    batches = iter(DataLoader(range(99), batch_size=None, num_workers=1))
     next(batches)
     with batches._workers_done_event._cond:
         batches._workers[0].terminate()
