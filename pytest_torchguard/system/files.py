@@ -44,7 +44,7 @@ def removed_if_killed(folder: str) -> Iterator[None]:
     script, nowhere = 'exec 3<&0; (read line <&3 || rm -rf "$0") &', subprocess.DEVNULL
     read_end, write_end = os.pipe()
     with open(write_end, "wb", buffering=0) as pipe:
-        with open(read_end, "rb") as stdin:
+        with open(read_end, "rb") as stdin, contextlib.suppress(OSError):  # an image may have no shell
             command = ["/bin/sh", "-c", script, folder]
             subprocess.run(command, stdin=stdin, stdout=nowhere, stderr=nowhere, start_new_session=True)
         yield

@@ -36,7 +36,7 @@ class PrivateImports:
         if sys.warnoptions:  # Python is about to import it, and `-W` may name one of the program's own classes
             __import__("warnings")
         self._before, self._path, self._import = set(sys.modules), sys.path[:], builtins.__import__
-        sys.path.sort(key=lambda entry: not entry.startswith(os.path.dirname(os.__file__)))
+        sys.path.sort(key=lambda entry: not str(entry).startswith(os.path.dirname(os.__file__)))
         builtins.__import__ = self._record
 
     def _record(
