@@ -128,6 +128,8 @@ def children(options):
     guarded = (*OURS, "--torchguard-children")
     yield "Two spawned ranks that all-reduce", *ratios(workloads.spawned_ranks(), [guarded], options.pairs)
     yield "200 tasks in a pool of two ranks", *ratios(workloads.pooled_ranks(), [guarded], options.pairs)
+    yield "20,000 empty tasks in a pool", *ratios(workloads.empty_tasks(), [guarded], options.pairs)
+    yield "20 empty scripts", *ratios(workloads.empty_scripts(), [guarded], options.pairs)
     if options.suite:
 
         def measure(folder, *args):

@@ -115,6 +115,15 @@ def ranks(tmp_path_factory):
     return suite(count, "POOL.starmap(all_reduce, [(), ()], chunksize=1)", prelude)
 
 
+def empty_tasks(count=20_000):
+    body = f"with multiprocessing.get_context('fork').Pool(2) as pool: pool.map(abs, range({count}), chunksize=1)"
+    return suite(1, body, "import multiprocessing")
+
+
+def empty_scripts(count=20):
+    return suite(count, "subprocess.run([sys.executable, '-c', ''], check=True)", "import subprocess, sys")
+
+
 def leaking(count=500):
     return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
 

@@ -42,8 +42,8 @@ class Waits:
         self._pool = target_module if target_module in _POOLS else ""
         self._main_thread = unmocked.get_ident()
         self._wakeable = Wakeable(CHECK, patches, options.waiting(unmocked.getpid()), self._follow)
-        #: Whether the main thread waits for a task, as opposed to waiting in the middle of one.
-        self._is_idle = False
+        #: Whether the main thread waits, and whether that is for a task, as opposed to in the middle of one.
+        self._is_waiting = self._is_idle = False
 
         for module, paths in _FOR_TASKS.items():
             context.imports.when_loaded(CHECK, module, functools.partial(self._patch, paths, True))
@@ -63,13 +63,16 @@ class Waits:
             if not (self._patches.active and self._tasks.can_follow and unmocked.get_ident() == self._main_thread):
                 return wait(*args, **kwargs)
             caller = sys._getframe().f_back
-            try:
-                self._patches.notify(CHECK, self._begins, caller, may_be_for_a_task)
+            try:  # these calls nest: a wait begins with the outermost, and ends with the innermost
+                if not self._is_waiting:
+                    self._is_waiting = True
+                    self._patches.notify(CHECK, self._begins, caller, may_be_for_a_task)
                 return wait(*args, **kwargs)
             finally:
-                self._is_idle = False
-                self._wakeable.off()  # also after a fault
-                self._patches.notify(CHECK, self._follow, caller)
+                if self._is_waiting:
+                    self._is_waiting = self._is_idle = False
+                    self._wakeable.off()  # also after a fault
+                    self._patches.notify(CHECK, self._follow, caller)
 
         return wrapper
 

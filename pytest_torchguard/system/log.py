@@ -12,6 +12,7 @@ from pickle import UnpicklingError, dumps, load
 from typing import Any
 
 from pytest_torchguard.model import TestRecord
+from pytest_torchguard.system.faults import IgnoreOSError
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked
 
@@ -94,7 +95,9 @@ class Log:
             return size
         if not self.path:
             raise OSError("a test has closed the plugin's log")
-        return unmocked.stat(self.path).st_size if exists(self.path) else 0
+        with IgnoreOSError():
+            return unmocked.stat(self.path).st_size
+        return 0
 
     def unread(self) -> list[Any]:
         start, end = self._read_to, self.size()
