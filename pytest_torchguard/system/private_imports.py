@@ -38,6 +38,10 @@ class PrivateImports:
         self._before, self._path, self._import = set(sys.modules), sys.path[:], builtins.__import__
         sys.path.sort(key=lambda entry: not str(entry).startswith(os.path.dirname(os.__file__)))
         builtins.__import__ = self._record
+        # Collections that we set off would bring the program's own full ones forward, and torch makes those slow.
+        self._gc = __import__("gc")
+        self._collects = self._gc.isenabled()
+        self._gc.disable()
 
     def _record(
         self, name: str, globals: "Any" = None, locals: "Any" = None, fromlist: "Any" = (), level: int = 0
@@ -51,6 +55,8 @@ class PrivateImports:
             from pytest_torchguard.system.imports import before_loading
         finally:
             sys.path[:], builtins.__import__ = self._path, self._import
+            if self._collects:
+                self._gc.enable()
         before_loading(self._about_to_load)
         visible = {*self._before, *_NEVER_HIDDEN}
         for name in [name for name in sys.modules if _package_of(name) not in visible]:

@@ -19,7 +19,7 @@ SHOW = """
 import sys
 def show(modules=True, descriptors=True):
     names = sorted({name.partition(".")[0] for name in sys.modules} - {"pytest_torchguard", "copyreg", "threading"})
-    import _signal, faulthandler, os
+    import _signal, faulthandler, gc, os
     print("modules", modules and names)
     print("pickled", not modules and __import__("pickle").dumps([open, os.kill]))
     print("path", sys.path, list(map(type, sys.meta_path)), sys.argv, descriptors and sys.orig_argv, sys.flags)
@@ -29,6 +29,7 @@ def show(modules=True, descriptors=True):
         print("signals", [line for line in status if line.startswith(("Sig", "Shd")) and line[3] != "Q"])
     print("timers", [_signal.getitimer(which) for which in range(3)], "threads", len(os.listdir("/proc/self/task")))
     print("descriptors", descriptors and os.listdir("/proc/self/fd"), sys.excepthook is sys.__excepthook__)
+    print("collector", gc.isenabled(), gc.get_threshold())
     print("variables", sorted(os.environ.items()), flush=True)
     with open(os.path.dirname(__file__) + "/guarded.txt", "a") as file:
         print("pytest_torchguard.children.child" in sys.modules, file=file)
@@ -112,6 +113,14 @@ COMMANDS = {
     """),
     "all descriptors closed": code(f"import os; os.closerange(3, 1000); print(os.open('.', 0)); {PLAIN}"),
     "a variable from preexec_fn": code(PLAIN, preexec_fn=lambda: os.putenv("LATE", "1")),
+    "finalizers at exit": code("""
+        import os, socket
+        class Last:
+            def __del__(self, write=os.write): write(1, b"finalized")
+        socket.kept, in_a_cycle, unflushed = Last(), Last(), open(1, "w", closefd=False)
+        in_a_cycle.me = in_a_cycle
+        unflushed.write("flushed")
+    """),
     "a status": code(f"{PLAIN}; raise SystemExit(7)"),
     "an error": code(f"{PLAIN}; open('no such file')"),
     "death by a signal": code(f"{PLAIN}; import os; os.kill(os.getpid(), 15)"),
