@@ -137,7 +137,7 @@ COMMANDS = {
     "a grandchild": code(f"import subprocess, sys; subprocess.run([sys.executable, 'tool.py']); {AFTER_IMPORTS}"),
     "a fork": code("import os, probe; os.wait() if os.fork() else (probe.show(), os._exit(0))"),
     "an exec": code("import os, sys; os.execv(sys.executable, [sys.executable, '-c', 'import os; print(os.environ)'])"),
-    "asyncio": code(f"import asyncio; print(asyncio.run(asyncio.to_thread(abs, -1))); {AFTER_IMPORTS}"),
+    "asyncio": code(f"import asyncio; print(asyncio.run(asyncio.sleep(0.001, 'slept'))); {AFTER_IMPORTS}"),
     "a nested pytest": python("-m", "pytest", "-Werror", "-pno:asyncio", "-qqs", "inner/test_it.py", env={}),
 }
 FILES = {
