@@ -113,13 +113,13 @@ COMMANDS = {
     """),
     "all descriptors closed": code(f"import os; os.closerange(3, 1000); print(os.open('.', 0)); {PLAIN}"),
     "a variable from preexec_fn": code(PLAIN, preexec_fn=lambda: os.putenv("LATE", "1")),
-    "finalizers at exit": code("""
+    "finalizers at exit, in any order": code("""
         import os, socket
         class Last:
-            def __del__(self, write=os.write): write(1, b"finalized")
+            def __del__(self, write=os.write): write(1, b"+")
         socket.kept, in_a_cycle, unflushed = Last(), Last(), open(1, "w", closefd=False)
         in_a_cycle.me = in_a_cycle
-        unflushed.write("flushed")
+        unflushed.write("+")
     """),
     "a status": code(f"{PLAIN}; raise SystemExit(7)"),
     "an error": code(f"{PLAIN}; open('no such file')"),
