@@ -222,7 +222,7 @@ class ChildGuard:
         tracked = [item for scope in (self._tasks.start_up, *self._tasks.by_owner.values()) for item in scope.tracked]
         # A wait, a collection or a search would change how the child exits, so pytest's process does the check.
         left = context.alive(item for item in tracked if KINDS[item.kind].in_children == "tasks and exit")
-        packed = [(context.ask(item, b"", pack, item, self._process()), item.creation.stack) for item in left]
+        packed = [(context.ask(item, b"", pack, item), item.creation.stack) for item in left]
         self._to_parent.append(HandlersRan(self._pid, [each for each in packed if each[0]]))
 
     def _process(self) -> ChildProcess:

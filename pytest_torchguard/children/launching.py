@@ -153,7 +153,7 @@ class Launcher:
         try:
             words = [os.fsdecode(word) for word in (argv if isinstance(argv, (list, tuple)) else [argv])]
             program = "sh" if shell else os.path.basename(os.fsdecode(executable or words[0]))
-            environment = _inherited_environment() if env is None else dict(env.items())
+            env = None if env is None else dict(env.items())
         except (TypeError, IndexError, AttributeError):
             return None  # Popen will raise its own error
         if program in ("env", "printenv") and len(words) == 1:
@@ -169,7 +169,8 @@ class Launcher:
 
         if env is None and preexec_fn:  # it may set variables, which an `env` of ours would leave out
             return launched, (*args[:2], before_exec, *args[3:])
-        return launched, (*args[:6], {VARIABLE: file} | environment, *args[7:])  # a nested run's own value wins
+        env = {VARIABLE: file} | (_inherited_environment() if env is None else env)  # a nested run's own value wins
+        return launched, (*args[:6], env, *args[7:])
 
     def _wrap_system(self, system: Call) -> Call:
         notify = self._context.patches.notify

@@ -1,5 +1,6 @@
 """What a child has left at its exit. The child packs it, and pytest's process checks it as it does its own."""
 
+import contextlib
 import copy
 import pickle
 from collections.abc import Hashable
@@ -8,21 +9,23 @@ from pytest_torchguard.model import ChildProcess
 from pytest_torchguard.tracking.tracked import Creation, Description, Event, Tracked
 
 
-def pack(item: Tracked, process: ChildProcess) -> bytes:
+def pack(item: Tracked) -> bytes:
     """Empty if it goes with its process."""
     if (left := item.after_exit()) is None:
         return b""
-    description, left = left.describe()._replace(process=process), copy.copy(left)
-    del left.creation
-    try:
-        return pickle.dumps((item.kind, description, None if isinstance(left, Event) else left))
-    except (TypeError, pickle.PicklingError):  # it refers to objects of this process, so only its description can leave
-        return pickle.dumps((item.kind, description, None))
+    if not isinstance(left, Event):
+        alone = copy.copy(left)
+        del alone.creation
+        with contextlib.suppress(TypeError, pickle.PicklingError):  # it refers to objects of this process
+            return pickle.dumps(alone)
+    return pickle.dumps((item.kind, left.describe()))
 
 
-def unpack(packed: bytes, creation: Creation) -> Tracked:
-    kind, description, item = pickle.loads(packed)
-    return _Leftover(item, creation, description.process) if item else Event(kind, creation, description)
+def unpack(packed: bytes, creation: Creation, process: ChildProcess) -> Tracked:
+    if isinstance(left := pickle.loads(packed), Tracked):
+        return _Leftover(left, creation, process)
+    kind, description = left
+    return Event(kind, creation, description._replace(process=process))
 
 
 class _Leftover(Tracked):

@@ -177,9 +177,12 @@ class Children:
         scope = OwnerScope(owner)
         for child in children:
             for packed, stack in child.left or ():
-                scope.tracked[unpack(packed, Creation(scope, stack))] = None
+                if child.work:
+                    scope.tracked[unpack(packed, Creation(scope, stack), child.work.process)] = None
         found = check(self._scopes, scope, CheckOptions(options.rules, options.grace)) if scope.tracked else []
-        findings = clean_up(self._scopes, scope, found) if self._options.cleanup else [each.finding for each in found]
+        findings = [each.finding for each in found]
+        if found and self._options.cleanup:
+            findings = clean_up(self._scopes, scope, found)
         self._scopes.close(scope)
         return findings
 

@@ -99,7 +99,7 @@ class Tasks:
 
     def _check(self, scope: OwnerScope, options: CheckOptions, is_idle: bool) -> list[Finding]:
         reported = check(self._scopes, scope, options)
-        if not self._config.options.cleanup:
+        if not (reported and self._config.options.cleanup):
             return [each.finding for each in reported]
         if is_idle:
             return clean_up(self._scopes, scope, reported)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Run, counted, in_bytes, printable
+from pytest_torchguard.model import Fault, Finding, Run, counted, first_few, in_bytes, printable
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import by_object, message
 
@@ -35,8 +35,8 @@ def totals(run: Run, settings: Settings) -> str:
             parts.append(_tally(findings, noun))
     if not run.findings:
         parts.append(_without_findings(run, settings))
-    if run.notes:
-        parts.append(_tally(run.notes, "note"))
+    if notes := run.notes:
+        parts.append(_tally(notes, "note"))
     remarks = [*_not_checked(run, settings), *(["report only"] if settings.report_only else [])]
     return "; ".join([", ".join(parts), *remarks])
 
@@ -60,8 +60,7 @@ def _not_checked(run: Run, settings: Settings) -> Iterator[str]:
 
 
 def _owners(group: list[Finding]) -> str:
-    owners = list(dict.fromkeys(finding.owner.name for finding in group))
-    return owners[0] + (f" and {len(owners) - 1} more" if len(owners) > 1 else "")
+    return first_few(list(dict.fromkeys(finding.owner.name for finding in group)), 1, " ")
 
 
 def _group_line(group: list[Finding]) -> str:
