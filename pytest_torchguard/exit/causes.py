@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CauseSearch, shows, some_of
 from pytest_torchguard.exit.records import ExitManifest, Outcome
+from pytest_torchguard.exit.replays import ExitReplays
 from pytest_torchguard.exit.symptoms import Symptom, symptoms
-from pytest_torchguard.model import SESSION, Finding, Owner, ProcessEnd, counted, printable, under_rules
+from pytest_torchguard.model import SESSION, Finding, Owner, counted, printable, under_rules
 from pytest_torchguard.policy.entries import function_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import RunInfo
-from pytest_torchguard.replay.replayer import CannotReplay, Question, Replayer, Runner
+from pytest_torchguard.replay.replayer import CannotReplay, Replayer, Runner
 from pytest_torchguard.replay.requests import ReplayRequest
 from pytest_torchguard.system.exits import FATAL, SLOW
-from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
 
 #: Only a rule for the whole run, or a baseline entry for `*`, accepts its findings.
@@ -41,17 +41,12 @@ class ExitBlame:
         self._no_replays = no_replays
         self._sources = SourceFiles(str(info.settings.root))
         tests = {name: test for outcome in outcomes for name, test in outcome.tests.items()}
-        self._replayer = Replayer(Question("bad exit", self._symptoms_of_replay), runner, info, tests, self._say)
+        self._replayer = ExitReplays(Replayer(runner, info, self._say), tests, self._sources)
         #: Whether any exit was worse than slow.
         self.saw_bad_exit = False
         #: The tests whose exit was to be judged alone and could not be, each with the reason.
         self.not_isolated: dict[str, str] = {}
         self._found: dict[tuple[object, Owner], Finding] = {}
-
-    def _symptoms_of_replay(self, end: ProcessEnd, mailbox: Mailbox) -> tuple[list[Symptom], str]:
-        outcome = Outcome.read(end, mailbox)
-        found = [symptom for symptom in symptoms(outcome, self._sources) if symptom.signature is not SLOW]
-        return found, "its exit could not be recorded" if outcome.stderr is None else ""
 
     def _under_rules(self, finding: Finding, manifest: ExitManifest) -> Finding:
         return under_rules(finding, self._policy.settings.rules(manifest.allow.get(finding.owner.name, ())))

@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 
 from pytest_torchguard.exit.records import ExitManifest, Outcome
+from pytest_torchguard.exit.replays import ExitReplays, Replay
 from pytest_torchguard.exit.symptoms import Symptom
 from pytest_torchguard.model import SESSION, Finding, Owner, counted
 from pytest_torchguard.policy.entries import function_key
-from pytest_torchguard.replay.replayer import CannotReplay, Replay, Replayer
+from pytest_torchguard.replay.replayer import CannotReplay
 from pytest_torchguard.replay.requests import ReplayRequest
 from pytest_torchguard.replay.search import Search
 from pytest_torchguard.system.exits import HANG
@@ -32,7 +33,7 @@ class CauseSearch:
         symptom: Symptom,
         outcome: Outcome,
         manifest: ExitManifest,
-        replayer: Replayer[Symptom],
+        replayer: ExitReplays,
         is_excused: Callable[[Finding], bool],
     ) -> None:
         self._symptom = symptom
@@ -46,7 +47,7 @@ class CauseSearch:
         #: The tests of each replay that has shown it.
         self._broken: list[list[str]] = []
         #: The tests of each replay that exited well, and that replay.
-        self._clean: list[tuple[list[str], Replay[Symptom]]] = []
+        self._clean: list[tuple[list[str], Replay]] = []
         #: How long a replay's exit may take. One that is only as slow as the run's own is no hang.
         self._exit_timeout = _SECONDS_FOR_A_REPLAYED_HANG + (0 if outcome.end.hung else 2 * outcome.end.seconds)
         self._any_hung = False
@@ -194,7 +195,7 @@ class CauseSearch:
             yield self._symptom.finding(owner, ("needs", "no test, only the imports"), row, self._assumption(), again)
 
 
-def shows(symptom: Symptom, replay: Replay[Symptom]) -> bool:
+def shows(symptom: Symptom, replay: Replay) -> bool:
     return any(_is_like(symptom, other) for other in replay.found)
 
 

@@ -12,10 +12,9 @@ from pytest_torchguard.exit.records import FinishedRun, Outcome, when_it_ended
 from pytest_torchguard.exit.symptoms import symptoms
 from pytest_torchguard.model import Fault, Finding, Run, counted, ending, printable
 from pytest_torchguard.policy.policy import Policy
-from pytest_torchguard.policy.settings import BASELINE, RunInfo, Settings
+from pytest_torchguard.policy.settings import BASELINE, RunInfo
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.system.faults import Faults
-from pytest_torchguard.system.log import RECORDS_LOST
 from pytest_torchguard.system.source_files import SourceFiles
 
 if TYPE_CHECKING:
@@ -73,10 +72,10 @@ class ExitVerdict:
         if not any(symptoms(each, sources) or (each.manifest and each.manifest.isolated) for each in outcomes):
             return [], False
         from pytest_torchguard.exit.causes import ExitBlame
+        from pytest_torchguard.replay.replayer import why_no_replays
 
-        blame = ExitBlame(
-            self._policy, self._info, outcomes, self._runner, self._say, _why_no_replays(settings, chosen, outcomes)
-        )
+        obstacle = why_no_replays(settings, [each.mailbox for each in outcomes], interrupted=chosen == _INTERRUPTED)
+        blame = ExitBlame(self._policy, self._info, outcomes, self._runner, self._say, obstacle)
         findings = blame.findings()
         if blame.not_isolated:
             first, *others = blame.not_isolated.values()
@@ -131,16 +130,6 @@ class ExitVerdict:
         run.faults.update(self._faults)
         write_reports(run, self._info.settings)
         return {check: fault for check, fault in run.faults.items() if check not in told}
-
-
-def _why_no_replays(settings: Settings, chosen: int, outcomes: list[Outcome]) -> str:
-    if not all(each.mailbox.is_whole() for each in outcomes):
-        return RECORDS_LOST
-    if chosen == _INTERRUPTED:
-        return "the run was interrupted"
-    if settings.rank:
-        return f"pytest is one of {settings.rank.world_size} ranks, and alone it would wait for the others"
-    return ""
 
 
 def _why_unseen(who: str, outcome: Outcome | None) -> str:

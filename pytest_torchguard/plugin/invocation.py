@@ -15,14 +15,22 @@ from pytest_torchguard.policy.settings import RunInfo, Settings
 _BEGAN = time.time()
 #: Options that select tests, spread them or write reports, which a command to reproduce leaves out.
 _LEFT_OUT = (
-    *("-k", "-m", "-n", "--deselect", "--numprocesses", "--maxprocesses", "--dist", "--tx", "--maxfail"),
+    *("-k", "-m", "-n", "--deselect", "--numprocesses", "--maxprocesses", "--dist", "--tx"),
+    *("-x", "--exitfirst", "--maxfail"),
     *("--junitxml", "--junit-xml", "--basetemp", "--html", "--report-log", "--splits", "--group"),
     *("--cov", "--cov-report", "--cov-fail-under", "--pdb", "--trace", "--pyargs", "--cache-clear"),
     *("--random-order", "--random-order-seed", "--random-order-bucket", "--randomly-seed"),
     *("--lf", "--last-failed", "--ff", "--failed-first", "--nf", "--sw", "--stepwise"),
     *("--torchguard", "--torchguard-json", "--torchguard-html", "--torchguard-baseline", "--torchguard-isolate"),
     *("--torchguard-update-baseline", "--torchguard-report-only", "--torchguard-strict"),
+    *("--torchguard-bisect", "--torchguard-bisect-test"),
 )
+#: A command can't leave out what is in `addopts`. These arguments undo the options that begin with these words.
+_UNDOING = {
+    "-n0": ("-n", "--numprocesses"),
+    "--maxfail=0": ("-x", "--exitfirst", "--maxfail"),
+    "--random-order-bucket=none": ("--random-order",),
+}
 
 
 def run_info(config: pytest.Config, settings: Settings) -> RunInfo:
@@ -32,6 +40,7 @@ def run_info(config: pytest.Config, settings: Settings) -> RunInfo:
         launcher=_launcher(config.invocation_params.dir),
         args=list(config.invocation_params.args),
         options=_plain_options(config),
+        seeds=_seeds(config, "randomly_seed", "random_order_seed"),
         ini_file=config.inipath,
         junit=_junit_file(config),
         last_failed=last_failed_file(config),
@@ -58,7 +67,14 @@ def _plain_options(config: pytest.Config) -> list[str]:
             keeping = (argument.partition("=")[0] if argument.startswith("--") else argument[:2]) not in _LEFT_OUT
         if keeping and index not in targets:
             kept.append(argument)
-    return ["--randomly-dont-reorganize", *kept] if config.pluginmanager.has_plugin("randomly") else kept
+    added = [*config.getini("addopts"), *os.environ.get("PYTEST_ADDOPTS", "").split()]
+    undoing = [argument for argument, starts in _UNDOING.items() if any(each.startswith(starts) for each in added)]
+    seed = _seeds(config, "randomly_seed")  # it also seeds each test
+    return [*(["--randomly-dont-reorganize", *seed] if seed else []), *undoing, *kept]
+
+
+def _seeds(config: pytest.Config, *names: str) -> list[str]:
+    return [f"--{name.replace('_', '-')}={config.getoption(name)}" for name in names if name in config.option]
 
 
 def _junit_file(config: pytest.Config) -> JUnitFile | None:

@@ -58,12 +58,19 @@ class WatcherLink:
 
             self._replaying = replaying.Replaying(request)
             config.pluginmanager.register(self._replaying)
-        elif mailbox and not self._is_worker:
-            with faults.contained("exit"):
-                mailbox.post("info", run_info(config, settings))
+        self._send_info()
         config.add_cleanup(lambda: self._post("unconfigured", True))
         if self._replaying or settings.guard_all or settings.stall:
             self._start_log()
+
+    def _send_info(self) -> None:
+        if self.mailbox and not (self._replaying or self._is_worker):
+            with self._faults.contained("exit"):
+                self.mailbox.post("info", run_info(self._config, self._settings))
+
+    def pytest_sessionstart(self) -> None:
+        if "randomly_seed" in self._config.option:  # pytest-randomly may have been configured after us
+            self._send_info()
 
     def _post(self, name: str, record: object) -> None:
         if self.mailbox:

@@ -65,6 +65,8 @@ class RunInfo(NamedTuple):
     args: list[str]
     #: `args` without those that select tests or write reports.
     options: list[str]
+    #: The options that give the plugins which shuffle tests the seeds of this run.
+    seeds: list[str]
     ini_file: Path | None
     junit: JUnitFile | None
     last_failed: Path | None

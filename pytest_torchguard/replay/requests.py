@@ -21,3 +21,10 @@ class Collected(NamedTuple):
     files: list[str]
     #: The files and folders that failed or were skipped, each with the reason.
     uncollected: dict[str, str]
+
+    def why_not(self, nodeid: str) -> str:
+        """What has happened to a test or a file that the replay was to run, and has not."""
+        if (file := nodeid.partition("::")[0]) in self.files:
+            return "did not run"
+        reasons = (reason for path, reason in self.uncollected.items() if path == "." or file.startswith(path))
+        return "was not collected" + next((f" ({reason})" for reason in reasons), "")
