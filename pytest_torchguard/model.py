@@ -134,6 +134,11 @@ class Finding:
     fix: str = ""
     #: The child processes in which it was found. Empty for pytest's own.
     processes: tuple[ChildProcess, ...] = ()
+    #: For the kind `order`: the test whose result the owner decides, the pytest arguments that show that, and a line
+    #: for each path that the owner has changed.
+    victim: str = ""
+    replay: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
     # The fields below are private to the plugin, and are not in the JSON report.
     #: The verb before the origin in a message, as in "opened at". If empty, the kind's is used.
     action: str = ""
@@ -168,6 +173,8 @@ class Finding:
             summary=masked(self.summary),
             holder=self.holder and masked(self.holder),
             fix=masked(self.fix),
+            replay=tuple(map(masked, self.replay)),
+            changed=tuple(map(masked, self.changed)),
             details=tuple((label, masked(text)) for label, text in self.details),
             resources=tuple(each._replace(name=masked(each.name)) for each in self.resources),
             processes=tuple(each._replace(name=masked(each.name)) for each in self.processes),
@@ -288,6 +295,8 @@ class TestRecord:
     text: str = ""
     #: The file and line that raised, if it failed by an exception.
     failed_at: str = ""
+    #: Equal in two runs for the same failure. See `order/endings.py`.
+    failure: str = ""
 
 
 class ProcessEnd(NamedTuple):

@@ -8,7 +8,7 @@ from pytest_torchguard.system.exceptions import chain_of
 from pytest_torchguard.tracking.explanations import Explanation, Failure
 
 
-def causes_of(error: BaseException, stderr: str, scopes: Scopes) -> list[str]:
+def causes_of(error: BaseException, stderr: str, scopes: Scopes, with_leads: bool) -> list[str]:
     """`stderr` is the test's captured output, where a child process's error ends up."""
     scopes.poll()
     known = scopes.known()
@@ -16,10 +16,10 @@ def causes_of(error: BaseException, stderr: str, scopes: Scopes) -> list[str]:
     if found := _explanation(error, stderr, [each for kind in scopes.kinds for each in kind.explanations]):
         explanation, text = found
         lines += explanation.lines(Failure(text, known, scopes.context))
-    lines += [line for kind in scopes.kinds for line in kind.possible_causes(Failure("", known, scopes.context))]
-    if lines and len(scopes.past) == MOST_REMEMBERED:
+    leads = [line for kind in scopes.kinds if with_leads for line in kind.leads(Failure("", known, scopes.context))]
+    if (lines or leads) and len(scopes.past) == MOST_REMEMBERED:
         lines.append(f"Only the latest {MOST_REMEMBERED:,} resources of earlier tests are remembered.")
-    return lines
+    return lines + leads
 
 
 def _explanation(error: BaseException, stderr: str, explanations: list[Explanation]) -> tuple[Explanation, str] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CauseSearch, shows, some_of
+from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CauseSearch, shows
 from pytest_torchguard.exit.records import ExitManifest, Outcome
 from pytest_torchguard.exit.replays import ExitReplays
 from pytest_torchguard.exit.symptoms import Symptom, symptoms
@@ -13,6 +13,7 @@ from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.replay.replayer import CannotReplay, Replayer, Runner
 from pytest_torchguard.replay.requests import ReplayRequest
+from pytest_torchguard.replay.search import some_of
 from pytest_torchguard.system.exits import FATAL, SLOW
 from pytest_torchguard.system.source_files import SourceFiles
 

@@ -11,7 +11,7 @@ from pytest_torchguard.model import SESSION, Finding, Owner, counted
 from pytest_torchguard.policy.entries import function_key
 from pytest_torchguard.replay.replayer import CannotReplay
 from pytest_torchguard.replay.requests import ReplayRequest
-from pytest_torchguard.replay.search import Search
+from pytest_torchguard.replay.search import Search, some_of
 from pytest_torchguard.system.exits import HANG
 
 START_UP = Owner("collection", "a conftest.py or a plugin")
@@ -112,7 +112,7 @@ class CauseSearch:
         else:
             yield from self._findings_in_collection()
 
-    def _cause(self, search: Search, candidates: list[str]) -> tuple[list[str] | None, str]:
+    def _cause(self, search: Search[str], candidates: list[str]) -> tuple[list[str] | None, str]:
         """The culprits, or else None and why there are none."""
         self._clean.clear()
         try:
@@ -154,7 +154,7 @@ class CauseSearch:
         text = f"a replay whose exit took over {self._exit_timeout:.0f} s was taken to hang"
         return "assumed", text if self._any_hung and self._exit_timeout < self._manifest.timeout else ""
 
-    def _what_is_known(self, search: Search) -> Iterator[Row]:
+    def _what_is_known(self, search: Search[str]) -> Iterator[Row]:
         """After a search that has named no test."""
         fewest = min(search.broken, key=len, default=[])
         yield "it is among", some_of(fewest)
@@ -210,11 +210,7 @@ def _by_function(tests: list[str]) -> list[list[str]]:
     return list(cases.values()) if len(cases) <= _MOST_REPLAYED_ALONE else [tests]
 
 
-def some_of(names: list[str]) -> str:
-    return f"{counted(len(names), 'test')} from {names[0]} to {names[-1]}" if len(names) > 2 else " and ".join(names)
-
-
-def _certainty(search: Search, culprits: list[str]) -> Row:
+def _certainty(search: Search[str], culprits: list[str]) -> Row:
     """Its text is empty if the symptom came every time."""
     broken, replays = search.tally(culprits)
     without = len(search.broken) + len(search.clean) - replays

@@ -128,7 +128,7 @@ class ExitVerdict:
         """Return the faults that are still to be printed."""
         told = set(run.faults)
         run.faults.update(self._faults)
-        write_reports(run, self._info.settings)
+        write_reports(run, self._info.settings, final=not self._info.settings.searches_order)
         return {check: fault for check, fault in run.faults.items() if check not in told}
 
 

@@ -32,7 +32,7 @@ _SPARSE_PARTS = {
 
 
 def _native() -> Any:
-    return getattr(sys.modules.get("torch"), "_C", None)
+    return sys.modules.get("torch._C")  # not through `torch`, which a test may have replaced by a mock
 
 
 def tensor_readers() -> list[tuple[type, Callable[[Any], Iterator[Hashable]]]]:

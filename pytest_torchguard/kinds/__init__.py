@@ -20,6 +20,7 @@ _ALWAYS = (
     "memory",
     "disk",
     "exit",
+    "order",
 )
 #: These are loaded once the tests have imported torch.
 _WITH_TORCH = ("cuda", "dataloader", "distributed", "checkpoint")

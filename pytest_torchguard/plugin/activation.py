@@ -73,6 +73,10 @@ class Activation:
         results = Results(config, self._policy, self.watcher, self._session_payload) if reports_here else None
         for plugin in filter(None, (self, results, self.watcher, self._collected, self.starting_over)):
             config.pluginmanager.register(plugin)
+        if start.replaying and start.mailbox and (observed := start.mailbox.last("request").observed):
+            from pytest_torchguard.plugin.observing import Observing
+
+            config.pluginmanager.register(Observing(config, start.mailbox, observed, lambda: self._scopes))
 
     @property
     def has_marks(self) -> bool:
@@ -116,6 +120,10 @@ class Activation:
             in_marks = (rule for marks in self._marks.values() for rule in marks.allow)
             settings = self._settings
             check_state_rules(self._config, [*settings.allow, *settings.warn, *settings.fail, *in_marks], states)
+            if settings.bisect_test:
+                from pytest_torchguard.plugin.order import check_named_test
+
+                check_named_test(settings, items)
         if self._marks and runs_tests(self._config.option):
             if self.starting_over:
                 self.starting_over.end_session()

@@ -76,14 +76,14 @@ class Checks:
             replace(each, details=(*each.details, ("left by", "an earlier try, which failed"))) for each in findings
         ]
 
-    def explain(self, error: BaseException, stderr: str) -> list[str]:
+    def explain(self, error: BaseException, stderr: str, *, with_leads: bool) -> list[str]:
         """Lines on the cause of a test's error, if leaks are known to cause it, and on what else may have."""
         if not self._load("causes"):
             return []
         from pytest_torchguard.blame.causes import causes_of
 
         with self._context.clock.paused():
-            return self._context.faults.attempt("explanations", [], causes_of, error, stderr, self._scopes)
+            return self._context.faults.attempt("explanations", [], causes_of, error, stderr, self._scopes, with_leads)
 
     def close(self, scope: OwnerScope) -> None:
         self._seen_early.pop(scope, None)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_torchguard.plugin.options import flags_given, ini_value
-from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules
+from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules, quoted
 from pytest_torchguard.policy.settings import Settings, parse_mebibytes, parse_seconds, parse_switch
 from pytest_torchguard.system.ranks import WorldRank, this_rank
 
@@ -44,6 +44,8 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         baseline = _path(str(value).strip("'\""), start, place("torchguard_baseline"), updating)
     if updating and baseline is None:
         raise BadInput("--torchguard-update-baseline needs --torchguard-baseline=PATH or torchguard_baseline.")
+    if any(rule.kind == "order" for rule in rules("torchguard_fail")):
+        raise BadInput(f"{place('torchguard_fail')}: `order` only explains a test's result, and can't fail a run.")
     rank = this_rank()
     json, html = _of_rank(flag_path("json"), rank), _of_rank(flag_path("html"), rank)
     paths = [path.resolve() for path in (json, html, baseline) if path]
@@ -57,6 +59,8 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         isolate=bool(flag("isolate")),
         children=switch("torchguard_children"),
         cleanup=switch("torchguard_cleanup"),
+        bisect=switch("torchguard_bisect"),
+        bisect_test=_nodeid(flag("bisect_test"), config),
         verbose=getattr(options, "verbose", 0) > 0,
         json=json,
         html=html,
@@ -79,6 +83,18 @@ def expects_guarded_tests(config: pytest.Config, settings: Settings) -> bool:
     rules = settings.allow or settings.warn or settings.fail
     switches = settings.guard_all or settings.children or settings.cleanup
     return bool(flags_given(config.option) or settings.baseline or rules or switches)
+
+
+def _nodeid(given: object, config: pytest.Config) -> str:
+    """pytest prints a test's path from the current folder, but a node id has it from the root folder."""
+    if given is None:
+        return ""
+    file, separator, name = str(given).strip().partition("::")
+    if not (file and name):
+        raise BadInput(f"--torchguard-bisect-test: expected a test, as in test_a.py::test_fit, not {quoted(given)}.")
+    path = Path(os.path.abspath(config.invocation_params.dir / file))
+    is_inside = path.is_file() and path.is_relative_to(config.rootpath)
+    return (path.relative_to(config.rootpath).as_posix() if is_inside else file) + separator + name
 
 
 def _of_rank(path: Path | None, rank: WorldRank | None) -> Path | None:

@@ -15,6 +15,7 @@ from pytest_torchguard.model import Owner
 from pytest_torchguard.plugin import internals
 from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.patching import Call
+from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.tracked import OwnerScope
 
 __tracebackhide__ = True
@@ -29,6 +30,14 @@ def code_of(function: Any) -> CodeType | None:
     except ValueError:  # its wrappers form a loop
         return None
     return code if isinstance(code, CodeType) else None
+
+
+def owner_of(definition: Any, node: Any, sources: SourceFiles) -> Owner:
+    if xunit := _XUNIT.match(definition.argname):
+        module = vars(node.obj) if xunit[1] == "setup_module" else {}
+        return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
+    code = code_of(definition.func)
+    return Owner("fixture", f"{sources.short(code.co_filename) if code else definition.baseid}::{definition.argname}")
 
 
 @dataclass(eq=False)
@@ -58,20 +67,12 @@ class WiderFixtures:
     def definitions(self) -> list[object]:
         return list(self._live)
 
-    def _owner(self, definition: Any, node: Any) -> Owner:
-        if xunit := _XUNIT.match(definition.argname):
-            module = vars(node.obj) if xunit[1] == "setup_module" else {}
-            return Owner("fixture", f"{node.nodeid}::{'setUpModule' if 'setUpModule' in module else xunit[1]}")
-        code = code_of(definition.func)
-        file = self._scopes.context.sources.short(code.co_filename) if code else definition.baseid
-        return Owner("fixture", f"{file}::{definition.argname}")
-
     @contextlib.contextmanager
     def setting_up(self, definition: Any, request: pytest.FixtureRequest) -> Iterator[None]:
         # Like setUpClass, a class fixture may keep things on the class.
         test_class = request.cls if request.scope == "class" else None
         scope = OwnerScope(
-            self._owner(definition, request.node),
+            owner_of(definition, request.node, self._scopes.context.sources),
             code_of(definition.func),
             guarded=self._scopes.context.current.guarded,
             roots=lambda: [*internals.fixture_holdings(definition), *(vars(test_class).values() if test_class else ())],

@@ -145,7 +145,10 @@ class Guard:
         if report.outcome == "failed":
             test.failed = True
             if call.excinfo is not None and self._marks:
-                add_explanation(report, self._checks.explain(call.excinfo.value, report.capstderr))
+                settings = self.policy.settings
+                is_searched = settings.bisect or settings.asks_about(item.nodeid)  # a guess gives way to the result
+                lines = self._checks.explain(call.excinfo.value, report.capstderr, with_leads=not is_searched)
+                add_explanation(report, lines)
         test.skipped |= report.outcome == "skipped"
         if call.when == "teardown":
             self._finish_test(test, report)

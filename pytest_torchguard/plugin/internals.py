@@ -29,6 +29,11 @@ def fixture_holdings(fixture: Any) -> list[object]:
     return [fixture.cached_result, *getattr(fixture, "_finalizers", ())]
 
 
+def cached_value(fixture: Any) -> list[object]:
+    """A list with the fixture's value, or an empty one if it is not set up."""
+    return list((fixture.cached_result or ())[:1])
+
+
 def fixtures_used(item: pytest.Item) -> list[str]:
     """It includes those asked for by `getfixturevalue`."""
     return getattr(getattr(item, "_request", None), "fixturenames", None) or getattr(item, "fixturenames", [])
@@ -39,8 +44,9 @@ def fixture_behind(item: pytest.Item | None, name: str) -> object:
     return getattr(getattr(item, "_request", None), "_fixture_defs", {}).get(name)
 
 
-def tear_down_everything(session: pytest.Session) -> None:
-    session._setupstate.teardown_exact(None)
+def tear_down_to(session: pytest.Session, kept: Any) -> None:
+    """All that does not belong to this node or to one above it. With None, everything."""
+    session._setupstate.teardown_exact(kept)
 
 
 def instance_of(item: pytest.Item) -> object:

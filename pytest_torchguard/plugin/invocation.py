@@ -1,6 +1,7 @@
 """How this run was started, so that a replay or the user can start one like it."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,11 +13,11 @@ from pytest_torchguard.model import JUnitFile
 from pytest_torchguard.plugin.internals import last_failed_file, positional_arguments
 from pytest_torchguard.policy.settings import RunInfo, Settings
 
-_BEGAN = time.time()
-#: Options that select tests, spread them or write reports, which a command to reproduce leaves out.
+BEGAN = time.time()
+#: Options that select tests, spread them or shape the output, which a command to reproduce leaves out.
 _LEFT_OUT = (
     *("-k", "-m", "-n", "--deselect", "--numprocesses", "--maxprocesses", "--dist", "--tx"),
-    *("-x", "--exitfirst", "--maxfail"),
+    *("--exitfirst", "--maxfail", "--quiet", "--verbose", "--tb", "-r", "--color", "--durations", "--no-header"),
     *("--junitxml", "--junit-xml", "--basetemp", "--html", "--report-log", "--splits", "--group"),
     *("--cov", "--cov-report", "--cov-fail-under", "--pdb", "--trace", "--pyargs", "--cache-clear"),
     *("--random-order", "--random-order-seed", "--random-order-bucket", "--randomly-seed"),
@@ -44,7 +45,7 @@ def run_info(config: pytest.Config, settings: Settings) -> RunInfo:
         ini_file=config.inipath,
         junit=_junit_file(config),
         last_failed=last_failed_file(config),
-        began=_BEGAN,
+        began=BEGAN,
     )
 
 
@@ -66,7 +67,8 @@ def _plain_options(config: pytest.Config) -> list[str]:
         if argument.startswith("-") and not argument[1:].isdigit():  # else it is the last option's value
             keeping = (argument.partition("=")[0] if argument.startswith("--") else argument[:2]) not in _LEFT_OUT
         if keeping and index not in targets:
-            kept.append(argument)
+            is_bundle = re.fullmatch("-[qvxsl]+", argument)  # as in -xvs, of which only -s changes what tests see
+            kept += ["-s"] * ("s" in argument) if is_bundle else [argument]
     added = [*config.getini("addopts"), *os.environ.get("PYTEST_ADDOPTS", "").split()]
     undoing = [argument for argument, starts in _UNDOING.items() if any(each.startswith(starts) for each in added)]
     seed = _seeds(config, "randomly_seed")  # it also seeds each test

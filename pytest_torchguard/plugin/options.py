@@ -17,14 +17,16 @@ PATHS = {
     "html": "Write the HTML report.",
     "baseline": "Accept the findings in this file.",
 }
+_BISECT = "After the run, search for the cause of each failure that depends on test order."
 INI_VALUES = {
     "torchguard": "Guard every test (default: false).",
     "torchguard_children": "Also guard inside the Python processes that guarded tests start (default: false).",
     "torchguard_cleanup": "Undo each leak after its verdict (default: false).",
+    "torchguard_bisect": _BISECT.removesuffix(".") + " (default: false).",
     "torchguard_baseline": "Accept the findings in this file.",
     "torchguard_grace": "Seconds to wait for what may still go away (default: 2).",
     "torchguard_exit_timeout": "Seconds that interpreter exit may take; 0 leaves it unwatched (default: 60).",
-    "torchguard_bisect_budget": "Seconds to spend naming a bad exit's cause; 0 is off (default: 300).",
+    "torchguard_bisect_budget": "Seconds of replays, for a bad exit and for test order; 0 is off (default: 300).",
     "torchguard_stall": "Seconds after which a running test has all stacks shown; 0 is off (default: 0).",
     "torchguard_size_threshold": "MiB of host memory, or of temporary files, that a test may leave (default: 64).",
 }
@@ -49,6 +51,8 @@ def add_options(parser: pytest.Parser) -> None:
         add(f"--torchguard-{name}", action="store_true", help=text)
     for name, text in PATHS.items():
         add(f"--torchguard-{name}", metavar="PATH", help=text)
+    add("--torchguard-bisect", action="store_true", help=_BISECT)
+    add("--torchguard-bisect-test", metavar="NODEID", help="The same for one test, also if it fails only when alone.")
     for name, text in INI_VALUES.items():
         parser.addini(name, text, default="")
     for name, text in INI_RULES.items():
@@ -72,4 +76,5 @@ def ini_value(config: pytest.Config, name: str) -> object:
 
 def is_configured(config: pytest.Config, options: argparse.Namespace) -> bool:
     in_ini = (ini_value(config, name) not in ("", []) for name in (*INI_VALUES, *INI_RULES))
-    return bool(getattr(options, "torchguard", None)) or flags_given(options) or any(in_ini)
+    turned_on = (getattr(options, f"torchguard{name}", None) for name in ("", "_bisect", "_bisect_test"))
+    return any(value not in (None, False) for value in turned_on) or flags_given(options) or any(in_ini)

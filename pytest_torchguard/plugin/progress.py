@@ -7,6 +7,8 @@ from pytest_torchguard.system.log import Mailbox
 
 #: If a test's phases end differently, the outcome that is later in this list counts.
 _OUTCOMES: list[TestOutcome] = ["running", "skipped", "passed", "error", "failed"]
+#: The attribute of a report that has `TestRecord.failure`, in a run that searches for what depends on order.
+FAILURE = "torchguard_failure"
 
 
 class ProgressLog:
@@ -59,6 +61,8 @@ def _note_why(record: TestRecord, report: pytest.TestReport) -> None:
         crash = getattr(report.longrepr, "reprcrash", None)
         record.outcome, record.failed_at = outcome, f"{crash.path}:{crash.lineno}" if crash else ""
         record.reason, record.text = reason_and_text(report)
+    if report.failed and not record.failure:
+        record.failure = getattr(report, FAILURE, failure)
 
 
 def reason_and_text(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:

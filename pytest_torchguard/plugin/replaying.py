@@ -7,11 +7,14 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.model import without_group
+from pytest_torchguard.model import TestRecord, without_group
+from pytest_torchguard.order.endings import ending_of
+from pytest_torchguard.plugin.internals import forget_instance, tear_down_to
 from pytest_torchguard.plugin.invocation import files_of
 from pytest_torchguard.plugin.progress import reason_and_text
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.replay.requests import Collected, ReplayRequest
+from pytest_torchguard.system.log import Mailbox
 
 #: The values that options have inside a replay, so that it runs plainly and has little to put back.
 _NEUTRAL: dict[str, object] = {
@@ -38,11 +41,13 @@ def neutralise(options: argparse.Namespace) -> None:
 
 def settings_for_replay(settings: Settings) -> Settings:
     """A leak fails no test here, so a test that fails has not run to its end."""
-    return settings._replace(json=None, html=None, baseline=None, update_baseline=False, report_only=True, stall=0)
+    quiet = settings._replace(json=None, html=None, baseline=None, update_baseline=False, report_only=True, stall=0)
+    return quiet._replace(bisect=True, bisect_test="")  # so that each failure is recorded for a comparison
 
 
 class Replaying:
-    def __init__(self, request: ReplayRequest) -> None:
+    def __init__(self, request: ReplayRequest, mailbox: Mailbox) -> None:
+        self._progress, self._finished = mailbox.log("tests"), mailbox.log("finished")
         self.request = request
         self.collected = Collected([], {})
 
@@ -62,7 +67,26 @@ class Replaying:
         self.collected.files[:] = files_of([*collected.values(), *items])
         found = (collected.get(test) or collected.get(without_group(test)) for test in self.request.tests)
         items[:] = [item for item in found if item]
+        for item in items:
+            if (fixtures := self.request.only_fixtures.get(item.nodeid)) is not None:
+                vars(item).update(fixturenames=list(fixtures), runtest=lambda: None)
         return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        result = yield
+        for fields in self._progress.unread()[-1:]:  # of its last try, if a plugin has rerun it
+            self._finished.append(fields)
+            if self.request.stop_at == (item.nodeid, ending_of(TestRecord(*fields))):
+                item.session.shouldfail = "the replay has its answer"
+        if isinstance(item, pytest.Function) and item.cls:
+            forget_instance(item)
+        return result
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        if nextitem is item:  # pytest would keep even its function fixtures
+            tear_down_to(item.session, item.session)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:

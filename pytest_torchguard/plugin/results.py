@@ -173,12 +173,12 @@ class Results:
             kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
             with self._faults.contained(BASELINE):
                 run.stale, run.uncounted = self._coverage.reconcile(self._policy, kinds)
-        write_reports(run, settings, final=not self._watcher.will_judge_exit)
+        write_reports(run, settings, final=not self._watcher.will_write_reports)
         try:
             self._watcher.send_run(run, self._coverage)
         except Exception as error:
             self._faults.record("exit", error)
-            write_reports(run, settings, final=self._watcher.will_judge_exit)  # the watcher can't finish them now
+            write_reports(run, settings, final=self._watcher.will_write_reports)  # the watcher can't finish them now
         fails = (settings.strict and bool(run.stale or run.faults)) or settings.update_failed(run.faults)
         if session.exitstatus == pytest.ExitCode.OK and (fails or any(map(self._policy.fails, run.findings))):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

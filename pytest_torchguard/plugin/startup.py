@@ -46,7 +46,9 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         settings = read_settings(config, options)
     except BadInput:
         return None  # it is read again, and reported, once all options are known
-    if not (settings.guard_all or settings.stall or marks_in_sight) or not runs_tests(options):
+    if not (settings.guard_all or settings.stall or settings.searches_order or marks_in_sight) or not runs_tests(
+        options
+    ):
         return None
     if unwatched := why_unwatchable(config, settings):
         return Start(unwatched=unwatched)

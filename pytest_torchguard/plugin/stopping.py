@@ -10,7 +10,7 @@ import contextlib
 
 import pytest
 
-from pytest_torchguard.plugin.internals import tear_down_everything
+from pytest_torchguard.plugin.internals import tear_down_to
 
 
 class LastTeardown:
@@ -30,6 +30,6 @@ class LastTeardown:
         capture = item.config.pluginmanager.get_plugin("capturemanager")
         with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
             ends_the_run = KeyboardInterrupt, pytest.exit.Exception
-            call = pytest.CallInfo.from_call(lambda: tear_down_everything(item.session), "teardown", ends_the_run)
+            call = pytest.CallInfo.from_call(lambda: tear_down_to(item.session, None), "teardown", ends_the_run)
         if call.excinfo:
             item.ihook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(item, call))

@@ -56,12 +56,16 @@ class WatcherLink:
         if mailbox and (request := mailbox.last("request")):
             from pytest_torchguard.plugin import replaying
 
-            self._replaying = replaying.Replaying(request)
+            self._replaying = replaying.Replaying(request, mailbox)
             config.pluginmanager.register(self._replaying)
         self._send_info()
         config.add_cleanup(lambda: self._post("unconfigured", True))
-        if self._replaying or settings.guard_all or settings.stall:
+        if settings.guard_all or settings.stall or settings.searches_order:
             self._start_log()
+        if mailbox and settings.searches_order:
+            from pytest_torchguard.plugin.order import OrderRecorder
+
+            config.pluginmanager.register(OrderRecorder(config, mailbox, faults))
 
     def _send_info(self) -> None:
         if self.mailbox and not (self._replaying or self._is_worker):
@@ -114,6 +118,10 @@ class WatcherLink:
     def will_judge_exit(self) -> bool:
         return self.mailbox is not None and self._any_guarded_ran
 
+    @property
+    def will_write_reports(self) -> bool:
+        return self.will_judge_exit or (self.mailbox is not None and self._settings.searches_order)
+
     def send_finding(self, finding: Finding) -> None:
         """The watcher needs it only if this process dies before `send_run`."""
         self._post("findings", finding)
@@ -134,6 +142,11 @@ class WatcherLink:
     def pytest_report_header(self) -> list[str]:
         unseen = self._settings.stall and self.unwatched
         return [f"torchguard: stalls can't be shown: {self.unwatched}"] if unseen else []
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
+        if self.unwatched and (self._settings.bisect_test or (self._settings.bisect and exitstatus)):
+            terminalreporter.write_line(f"torchguard: test order can't be searched: {self.unwatched}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
     def pytest_sessionfinish_after_the_summary(self) -> Generator[None, Any, Any]:

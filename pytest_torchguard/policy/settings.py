@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import JUnitFile
+from pytest_torchguard.model import JUnitFile, without_group
 from pytest_torchguard.policy.rules import BadInput, Rule, RuleSet, quoted
 from pytest_torchguard.system.ranks import WorldRank
 
@@ -24,6 +24,9 @@ class Settings(NamedTuple):
     isolate: bool = False
     children: bool = False
     cleanup: bool = False
+    bisect: bool = False
+    #: A node id, or nothing.
+    bisect_test: str = ""
     verbose: bool = False
     json: Path | None = None
     html: Path | None = None
@@ -46,6 +49,14 @@ class Settings(NamedTuple):
         """The kinds that a bare rule in the ini file switches off."""
         bare = {rule.kind for rule in self.allow if rule.name is None and rule.file is None}
         return frozenset(KINDS if "*" in bare else bare)
+
+    @property
+    def searches_order(self) -> bool:
+        return self.bisect or bool(self.bisect_test)
+
+    def asks_about(self, nodeid: str) -> bool:
+        """Whether --torchguard-bisect-test names this test, or its function."""
+        return bool(self.bisect_test) and self.bisect_test in (nodeid, without_group(nodeid), nodeid.partition("[")[0])
 
     def update_failed(self, faults: Container[str]) -> bool:
         """Such a run fails, or a script would take the old baseline for the new."""

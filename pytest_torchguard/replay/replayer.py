@@ -51,6 +51,12 @@ class Replayer:
         self._say = say
         self._count = 0
         self._seconds_left = info.settings.bisect_budget
+        self._stopped = ""
+
+    @property
+    def obstacle(self) -> str:
+        """Why there can be no more replays. Empty while there can."""
+        return self._stopped or _OVER_BUDGET * (self._seconds_left <= 0)
 
     def arguments(self, nodeids: Sequence[str]) -> list[str]:
         """Those of a command that collects and runs nothing but these tests or files."""
@@ -81,8 +87,8 @@ class Replayer:
         limit: float | None = None,
     ) -> T:
         """Without `arguments` it has the user's own. With a `limit`, it does not count against the budget."""
-        if limit is None and self._seconds_left <= 0:
-            raise CannotReplay(_OVER_BUDGET)
+        if self._stopped or (limit is None and self._seconds_left <= 0):
+            raise CannotReplay(self.obstacle)
         start = time.monotonic()
         try:
             with self._leaving_no_trace() as (mailbox, env):
@@ -96,7 +102,8 @@ class Replayer:
         self._count += 1
         self._say(f"torchguard: replay {self._count}: {what}: {answer.result} ({seconds:.1f} s)")
         if ended.interrupted:
-            raise CannotReplay("the replays were interrupted")
+            self._stopped = "the replays were interrupted"
+            raise CannotReplay(self._stopped)
         if ended.out_of_time and limit is None:
             raise CannotReplay(_OVER_BUDGET)
         return answer
@@ -124,7 +131,8 @@ class Replayer:
     def _restore(self, originals: Originals) -> None:
         if errors := originals.restore():
             self._say(f"torchguard: could not put back {errors[0]}. The files' copies are in {originals.folder}")
-            raise CannotReplay(f"{counted(len(errors), 'file')} could not be put back after a replay")
+            self._stopped = f"{counted(len(errors), 'file')} could not be put back after a replay"
+            raise CannotReplay(self._stopped)
 
 
 def why_unfinished(end: ProcessEnd, mailbox: Mailbox) -> str:

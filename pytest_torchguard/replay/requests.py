@@ -1,17 +1,27 @@
 """What a replay is asked to run, and what it tells of its collection."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
 class ReplayRequest(NamedTuple):
     """It is posted as `request` in the replay's mailbox, before the replay starts."""
 
+    #: A test may be there more than once. Each time that one ends, the fields of its `TestRecord` go to `finished`.
     tests: list[str]
     #: The files to collect. None is whatever the replay's arguments say.
     files: list[str] | None = None
     #: The status for pytest to choose, whatever these tests do. Without it, a wrong status could pass for the right.
     status: int | None = None
     exit_timeout: float | None = None
+    #: After so many seconds in which no test has begun or ended, the replay is killed as hung.
+    patience: float | None = None
+    #: A test, and a way for it to end after which no more tests are needed.
+    stop_at: tuple[str, str] | None = None
+    #: The tests that only set up these fixtures, and run none of their own code.
+    only_fixtures: Mapping[str, Sequence[str]] = {}
+    #: To compare the state: from the start of which test or file, and up to which tests.
+    observed: tuple[str, list[str]] | None = None
 
 
 class Collected(NamedTuple):

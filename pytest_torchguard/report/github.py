@@ -21,7 +21,7 @@ def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterato
         return
     workspace = Path(os.environ.get("GITHUB_WORKSPACE", settings.root))
     for finding in findings:
-        if finding.severity != "fail":
+        if finding.severity != "fail" and not finding.victim:
             continue
         properties = {}
         file, line = finding.origin[:2] if finding.origin else (finding.owner.name.partition("::")[0], 0)
@@ -32,4 +32,5 @@ def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterato
         properties["title"] = f"torchguard[{finding.kind}]"
         listed = ",".join(f"{name}={_property(value)}" for name, value in properties.items())
         text = f"{finding.owner.name}: {finding.summary}\n{finding.fix}"
-        yield f"::{'warning' if settings.report_only else 'error'} {listed}::{_data(text)}"
+        level = "notice" if finding.victim else "warning" if settings.report_only else "error"
+        yield f"::{level} {listed}::{_data(text)}"

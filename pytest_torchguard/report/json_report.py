@@ -36,6 +36,9 @@ def _plain(finding: Finding) -> dict[str, object]:
         "reason": finding.reason,
         "fix": finding.fix,
         "processes": [process._asdict() for process in finding.processes],
+        "victim": masked(finding.victim) or None,
+        "replay": finding.replay,
+        "changed": finding.changed,
     }
 
 

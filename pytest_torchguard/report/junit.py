@@ -1,9 +1,9 @@
-"""The JUnit file: adding exit findings to the one that pytest wrote, or writing it for a run that was cut short."""
+"""The JUnit file: adding later findings to the one that pytest wrote, or writing it for a run that was cut short."""
 
 import re
 import xml.etree.ElementTree as ET
 
-from pytest_torchguard.model import Finding, JUnitFile, TestRecord
+from pytest_torchguard.model import Finding, JUnitFile, TestRecord, without_group
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import headline, messages
 from pytest_torchguard.system.files import write_atomically
@@ -16,6 +16,10 @@ _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 def _escaped(text: str) -> str:
     """What XML can't hold is spelt as pytest spells it, so that the names of tests match."""
     return re.sub(_NOT_IN_XML, lambda found: f"#x{ord(found[0]):02X}", text)
+
+
+def _add_text(element: ET.Element, text: str) -> None:
+    element.text = "\n\n".join(filter(None, [element.text, _escaped(text)]))
 
 
 class _Suite:
@@ -61,7 +65,7 @@ class _Suite:
             element = ET.Element(tag, message=_escaped(summary))
             case.insert(len(case.findall("properties")), element)
             self._count(_TOTALS[tag], 1)
-        element.text = "\n\n".join(filter(None, [element.text, _escaped(text)]))
+        _add_text(element, text)
 
     def write(self) -> None:
         xml = ET.tostring(self._root, encoding="unicode")
@@ -77,6 +81,16 @@ def amend_junit(file: JUnitFile, findings: list[Finding], tests: list[str], sett
     for test, own in by_test.items():
         case = suite.case_of(test, tests) if test else suite.add_case(None)
         suite.mark(case, "failure" if test else "error", headline(own[0]), messages(own, settings))
+    suite.write()
+
+
+def add_order_notes(file: JUnitFile, notes: list[Finding], tests: list[str], settings: Settings) -> None:
+    """Each goes below its victim's failure, or into its output if it has passed. No total changes."""
+    suite, in_the_run = _Suite(ET.parse(file.path).getroot(), file), {without_group(test): test for test in tests}
+    for note in notes:
+        case = suite.case_of(in_the_run[note.victim], tests)
+        found = [*case.iter("failure"), *case.iter("error"), *case.iter("system-out")]
+        _add_text(found[0] if found else ET.SubElement(case, "system-out"), messages([note], settings))
     suite.write()
 
 

@@ -103,6 +103,8 @@ def message(finding: Finding, settings: Settings, others: Sequence[Finding] = ()
         f"Close the {keeper.class_name}, and let go of it. If that is not enough, fix its clean-up: " if keeper else ""
     )
     lines += _row("fix", whole + " ".join(dict.fromkeys(each.fix for each in (finding, *others))), wrap=True)
+    if finding.victim:  # it explains another test's result, and is no verdict on its owner
+        return "\n".join(lines)
     lines += _row("or accept", _acceptance([finding, *others]))
     if finding.severity == "note":
         lines += _row("or enforce", f"torchguard_fail = {narrowest_rule(finding)}")

@@ -72,4 +72,4 @@ class Kind(NamedTuple):
     composites: tuple[CompositeType, ...] = ()
     explanations: tuple[Explanation, ...] = ()
     #: Lines for the report of any failed test, whatever its error, on what earlier owners have left behind.
-    possible_causes: Callable[[Failure], Iterable[str]] = lambda failure: ()
+    leads: Callable[[Failure], Iterable[str]] = lambda failure: ()

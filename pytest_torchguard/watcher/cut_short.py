@@ -55,8 +55,8 @@ class CutShortReport:
                     how = f"pytest got SIGTERM {when_it_ended(self._mailbox)}"
                     self._report(how, f"{how}, and has not ended yet", is_red=True, with_stacks=True)
 
-    def give(self, status: int) -> None:
-        """pytest has ended."""
+    def give(self, status: int) -> Run | None:
+        """pytest has ended. Returns what the reports now say, if any were written."""
         mailbox = self._mailbox
         if mailbox.has("unconfigured"):  # after an internal error, which pytest has reported
             write_reports(_run_so_far(mailbox), mailbox.last("info").settings)
@@ -64,9 +64,10 @@ class CutShortReport:
         elif mailbox.has("tests") and (mailbox.tests() or is_crash(status)):
             how = f"pytest {ending(status)} {when_it_ended(mailbox)}"
             with_stacks = status == -signal.SIGTERM or self._due < math.inf
-            self._report(how, f"the run was cut short: {how}", status != 0, with_stacks)
+            return self._report(how, f"the run was cut short: {how}", status != 0, with_stacks)
+        return None
 
-    def _report(self, how: str, last_line: str, is_red: bool, with_stacks: bool) -> None:
+    def _report(self, how: str, last_line: str, is_red: bool, with_stacks: bool) -> Run:
         info: RunInfo = self._mailbox.last("info")
         settings, faults = info.settings, Faults()
         run, tests = _run_so_far(self._mailbox), list(self._mailbox.tests().values())
@@ -78,12 +79,13 @@ class CutShortReport:
         summarized = self._mailbox.has("summarized")
         told = {"exit", *run.faults} if summarized else {"exit"}
         run.faults.update(faults, exit=Fault(how))
-        write_reports(run, settings)
+        write_reports(run, settings, final=not settings.searches_order)
 
         lines = [] if summarized else list(_found_so_far(run, tests, settings))
         lines += fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, settings)
         for line in *lines, *evidence, printable(f"torchguard: {last_line}"):
             self._say(line)
+        return run
 
     def _read_processes(self) -> list[ProcessStacks]:
         with contextlib.suppress(Exception):  # the signal matters more than the stacks

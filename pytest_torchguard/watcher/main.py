@@ -5,6 +5,7 @@ These are the names that pytest posts under in its mailbox, in the order of a ru
     info                 a `RunInfo`
     root, stall          the project's folder, once stacks are wanted; the seconds after which a test has stalled
     tests                the fields of a `TestRecord`, when a test starts and when it has finished
+    imported, timed out  for the search of `order/`: the files that were collected; a test that pytest-timeout ends
     findings, faults     what has been found or switched off so far
     own stacks, timeout  a test that has stalled, with this process's stacks; that pytest-timeout is about to fire
     exiting children     from each guarded child whose work has ended: its pid and its mailbox
@@ -26,9 +27,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pytest_torchguard.exit.records import FinishedRun, Outcome
 from pytest_torchguard.exit.verdict import ExitVerdict
-from pytest_torchguard.model import Fault, ending, is_crash
+from pytest_torchguard.model import Fault, Run, ending, is_crash
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.report.files import write_reports
+from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.watcher.output import say
 from pytest_torchguard.watcher.signals import GroupSignalDetector
@@ -82,14 +84,32 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
     if info is None:
         return outcome.end.status
     os.chdir(info.cwd)
+    status, run = outcome.end.status, finished and finished.run
     if finished is None or not mailbox.has("unconfigured"):
-        cut_short().give(outcome.end.status)
+        run = cut_short().give(status)
     elif outcome.manifest and outcome.end.interrupted:
-        write_reports(finished.run, info.settings)
+        write_reports(finished.run, info.settings, final=not info.settings.searches_order)
         say("torchguard: interpreter exit was not judged: a signal interrupted it")
     elif outcome.manifest:
-        return ExitVerdict(info, finished, supervisor.replay, say).give(outcome, outcome.manifest.status)
-    return outcome.end.status
+        status = ExitVerdict(info, finished, supervisor.replay, say).give(outcome, outcome.manifest.status)
+    if run and info.settings.searches_order:
+        _search_order(info, run, outcome, supervisor)
+    return status
+
+
+def _search_order(info: RunInfo, run: Run, outcome: Outcome, supervisor: Supervisor) -> None:
+    """It comes last, because it may take minutes and never changes the status."""
+    from pytest_torchguard.order.verdict import OrderVerdict
+    from pytest_torchguard.report.summary import fault_lines
+
+    faults, interrupted = Faults(), supervisor.was_interrupted or outcome.end.interrupted
+    with faults.contained("order"):
+        OrderVerdict(info, run, supervisor.replay, say).give(outcome.mailbox, outcome.end, interrupted=interrupted)
+    told = set(run.faults)
+    run.faults.update(faults)
+    write_reports(run, info.settings)
+    for line in fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, info.settings):
+        say(line)
 
 
 def _report_without_records(

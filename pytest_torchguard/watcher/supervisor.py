@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -37,7 +38,10 @@ class Received(NamedTuple):
 class Supervisor(abc.ABC):
     #: Whether someone has asked the run to stop since pytest finished. Until then, that is pytest's to decide.
     asked_to_stop = False
+    #: Whether someone has asked that at any time.
+    was_interrupted = False
     _pytests_mailbox: Mailbox | None = None
+    _pytest_has_ended = False
 
     @abc.abstractmethod
     def spawn(self, command: Sequence[str], mailbox: Mailbox) -> int:
@@ -59,7 +63,8 @@ class Supervisor(abc.ABC):
         """Call it as soon as the signal has come."""
         is_ignored = signal.getsignal(number) == signal.SIG_IGN  # by the launcher, as SIGHUP is under nohup
         if number in ASK_TO_STOP and self._pytests_mailbox and not (by_tests or is_ignored):
-            self.asked_to_stop |= self._pytests_mailbox.has("manifest")
+            self.was_interrupted = True
+            self.asked_to_stop |= self._pytest_has_ended or self._pytests_mailbox.has("manifest")
         return Received(number, by_tests)
 
     def wait(
@@ -90,12 +95,15 @@ class Supervisor(abc.ABC):
                 stalls.poll()
                 if cut_short and signal.SIGTERM in from_outside:
                     cut_short().poll()
+        self._pytest_has_ended = True
         return exiting.end(status, interrupted=self.asked_to_stop or -status in from_outside)
 
     def _wait_for_replay(self, pid: int, mailbox: Mailbox, limit: float) -> ProcessEnd:
-        """Kill the replay if its tests take more than `limit` seconds, or if the user asks us to stop."""
+        """Kill the replay if its tests take more than `limit` seconds, if one hangs, or if the user asks us to stop."""
         exiting, deadline, from_outside = Exit(pid, mailbox), time.monotonic() + limit, set[int]()
-        children, status, out_of_time = ChildExits(mailbox), None, False
+        children, status, out_of_time, hung = ChildExits(mailbox), None, False, False
+        progress, patience = mailbox.log("tests"), mailbox.last("request").patience or math.inf
+        progress_due = time.monotonic() + patience
         while status is None:
             status = self._status(pid)
             signals = self._signals(pid, TICK if status is None else 0)
@@ -103,10 +111,13 @@ class Supervisor(abc.ABC):
             if status is None:
                 exiting.end_if_hung()
                 children.end_those_that_hang()
+                progress_due = time.monotonic() + patience if progress.unread() else progress_due
                 out_of_time |= time.monotonic() > deadline and not exiting.has_begun
-                if out_of_time or self.asked_to_stop:
+                hung |= time.monotonic() > progress_due and not exiting.has_begun
+                if out_of_time or hung or self.asked_to_stop:
                     kill_trees([pid])
-        return exiting.end(status, self.asked_to_stop or -status in from_outside)._replace(out_of_time=out_of_time)
+        end = exiting.end(status, self.asked_to_stop or -status in from_outside)
+        return end._replace(out_of_time=out_of_time, hung=end.hung or hung)
 
 
 def watch_worker(supervisor: Supervisor, parent: str, *command: str) -> NoReturn:

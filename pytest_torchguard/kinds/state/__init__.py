@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_torchguard.kinds.state import process
 from pytest_torchguard.kinds.state.access import Row
-from pytest_torchguard.kinds.state.settings import Change
+from pytest_torchguard.kinds.state.settings import Change, Setting
 from pytest_torchguard.model import State
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Failure
@@ -87,7 +87,18 @@ class StateTracker(Tracker):
                 change.undo = None
 
 
-def _possible_causes(failure: Failure) -> Iterator[str]:
+def changes_since(moment: int, known: list[Tracked]) -> Iterator[tuple[str, object, object]]:
+    """Each name with its plain value then and now. Not the variables, of whose values only a hash is known."""
+    first: dict[Setting, Change] = {}
+    for change in sorted((each for each in known if isinstance(each, Change)), key=lambda each: each.moment):
+        if change.moment > moment and not change.setting.description.secret:
+            first.setdefault(change.setting, change)
+    for setting, change in first.items():
+        if setting.value != change.before:
+            yield setting.description.name, change.before, setting.value
+
+
+def _leads(failure: Failure) -> Iterator[str]:
     """What earlier owners have left changed, the latest first."""
     settings = dict.fromkeys(change.setting for change in failure.past(Change))
     changes = [change for setting in settings for change in setting.left_for(failure.scope)]
@@ -103,6 +114,8 @@ def _possible_causes(failure: Failure) -> Iterator[str]:
         yield from lines[:_MOST_CHANGES_SHOWN]
     if len(lines) > _MOST_CHANGES_SHOWN:
         yield f"  and {len(lines) - _MOST_CHANGES_SHOWN} older changes"
+    if lines:
+        yield "To find and prove the cause, run again with --torchguard-bisect"
 
 
 KIND = Kind(
@@ -115,5 +128,5 @@ KIND = Kind(
     hides_repeats=True,
     undoes_notes=True,
     in_children="tasks",
-    possible_causes=_possible_causes,
+    leads=_leads,
 )

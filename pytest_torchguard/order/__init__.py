@@ -1,0 +1,1 @@
+"""Finding by replays why a test ends otherwise in the suite than alone."""

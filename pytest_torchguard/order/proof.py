@@ -1,0 +1,76 @@
+"""Confirming a cause in fresh interpreters: with it the victims end as in the run, and without any part of it not."""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pytest_torchguard.model import Owner
+from pytest_torchguard.order.changes import Observations
+from pytest_torchguard.order.trials import Plan, RunTrial, names_of
+from pytest_torchguard.order.victims import Victim, file_of
+
+#: A cause is confirmed once a test that fails by chance would give such results less often than this.
+#: Four replays with the cause and four without are enough, and so are two with it after nine runs without.
+_RISK = 1 / 50
+#: Whether each replay in turn has the cause. It is irregular, because some tests fail on every other run.
+_TURNS = [turn == "+" for turn in "++-+--+-" * 3]
+
+
+@dataclass
+class Evidence:
+    """For one victim and one cause."""
+
+    #: For each part, how often the victim has ended otherwise than in the run without it.
+    controls: collections.Counter[Owner]
+    #: The replays with the cause, and in how many of them it has ended as in the run.
+    replays: int = 0
+    shown: int = 0
+    #: A part without which it has ended so too.
+    needless: Owner | None = None
+    observations: Observations = field(default_factory=Observations)
+
+    def is_needed(self, part: Owner) -> bool:
+        """Fisher's exact test: how likely is it that all that ended as in the run were among those with the cause?"""
+        return math.comb(self.replays, self.shown) <= _RISK * math.comb(self.replays + self.controls[part], self.shown)
+
+    @property
+    def is_proof(self) -> bool:
+        return self.needless is None and self.shown >= 2 and all(map(self.is_needed, self.controls))
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.is_proof or self.needless or self.replays - self.shown >= self.shown + 2)
+
+
+def without(parts: Sequence[Owner], part: Owner, victim: Victim) -> list[Owner]:
+    """The file of a test that is left out is still imported, or the test might be blamed for what that does."""
+    rest = [each for each in parts if each != part]
+    still_imported = part.type == "test" and all(file_of(each.name) != file_of(part.name) for each in rest)
+    return victim.in_order([*rest, *[Owner("collection", file_of(part.name))] * still_imported])
+
+
+def confirm(
+    run: RunTrial, parts: list[Owner], controls: Mapping[Victim, int], fixtures: Sequence[str] | None = None
+) -> dict[Victim, Evidence]:
+    """`controls` has the victims, each with how often it has ended otherwise without the parts so far."""
+    found = {victim: Evidence(collections.Counter(dict.fromkeys(parts, count))) for victim, count in controls.items()}
+    name = names_of(parts) if fixtures is None else f"setting up {' and '.join(fixtures)}"
+    for turn, with_cause in enumerate(_TURNS):
+        # In two opposite orders no victim has the same others before it, so none of those is needed for its result.
+        victims = [victim for victim in found if found[victim].is_open][:: -1 if turn % 2 else 1]
+        if victims and with_cause:
+            trial = run(Plan(f"after {name}", victims, parts, fixtures=fixtures, observed=turn == 1))
+            for victim in victims:
+                found[victim].replays += 1
+                found[victim].shown += trial.shows(victim)
+                found[victim].observations = trial.observations if turn == 1 else found[victim].observations
+        elif victims:
+            for part in parts:
+                trial = run(Plan(f"without {names_of([part])}", victims, without(parts, part, victims[0])))
+                for victim in victims:
+                    found[victim].controls[part] += bool(trial.endings[victim])
+                    found[victim].needless = part if trial.shows(victim) else found[victim].needless
+                if all(found[victim].needless for victim in victims):
+                    break
+    return found
