@@ -218,6 +218,25 @@ def others(options):
         yield title, *ratios(workload(options.tests), CHECKERS.values(), options.pairs, in_tests)
 
 
+def order(options):
+    """From the start of a red run to the polluter's name."""
+    polluter, victim = "test_it.py::test_500", "test_it.py::test_victim"
+    theirs = "-mdetect_test_pollution", f"--failing-test={victim}", "--tests=test_it.py"
+
+    def measure(folder, *args):
+        if args == BARE:
+            red_run = run(folder, *BARE, statuses=(1,))
+            return red_run + run(folder, program=theirs, prints=f"the polluting test is: {polluter}")
+        return run(folder, *args, statuses=(1,), prints=f"{victim} passes alone, and fails after {polluter}")
+
+    ours = (*OURS, "--torchguard-bisect")
+    with project(workloads.polluted()) as folder:
+        measure(folder, *ours)  # fills the bytecode caches
+        pairs = interleaved(folder, [ours], options.pairs, measure)
+    seconds = (spread([pair[args] for pair in pairs], 1) for args in (ours, BARE))
+    yield "One polluter among 1,000 torch tests", *seconds, spread([pair[ours] / pair[BARE] for pair in pairs])
+
+
 def scores(options):
     """A test counts as flagged if JUnit shows it as failed or in error. Warnings and fixtures are left out."""
     for name, args in CHECKERS.items():
@@ -253,6 +272,7 @@ TABLES = {
     "children": (children, "Work", "With children guarded ÷ bare"),
     "scale": (scale, "Work", "Cost"),
     "cuda": (cuda, "Work", "The guard's time for each test ÷ one raw snapshot"),
+    "order": (order, "Work", "Seconds with `--torchguard-bisect`", "With detect-test-pollution", "Ratio"),
     "others": (others, "Tests", *CHECKERS),
     "scores": (scores, "Checker", "Leaking tests failed", "Clean tests failed"),
 }

@@ -27,14 +27,14 @@ def project(source):
         yield Path(name)
 
 
-def run(folder, *args, statuses=(0,)):
+def run(folder, *args, statuses=(0,), program=("-m", "pytest", "-q"), prints=""):
     """Return the wall time of a whole pytest process, with no plugin but those in `args`."""
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(Path(__file__).parent)}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, "-m", "pytest", "-q", *args],
+            [sys.executable, *program, *args],
             cwd=folder,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -46,7 +46,8 @@ def run(folder, *args, statuses=(0,)):
         seconds = time.perf_counter() - start
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)  # what the tests leaked
-        if statuses and status not in statuses:
-            output.seek(0)
-            raise RuntimeError(f"pytest {' '.join(args)} ended with {status}:\n{output.read()[-3000:]}")
+        output.seek(0)
+        text = output.read()
+        if (statuses and status not in statuses) or prints not in text:
+            raise RuntimeError(f"{' '.join([*program, *args])} ended with {status}:\n{text[-3000:]}")
     return seconds

@@ -33,7 +33,7 @@ def arguments(name):
     [
         pytest.param(folder.name, marks=[pytest.mark.torch, pytest.mark.linux] * (folder.name in NEED_TORCH))
         for folder in sorted(EXAMPLES.iterdir())
-        if folder.is_dir()
+        if folder.is_dir() and folder.name != "test_order"
     ],
 )
 def test_example(suite, name):
@@ -43,3 +43,12 @@ def test_example(suite, name):
     assert result.status == 0
     assert f"torchguard: {SUMMARIES[name]}\n" in result.output
     assert "interpreter exit was clean" in result.output
+
+
+@pytest.mark.torch
+def test_order_example_prints_what_its_readme_shows(suite):
+    shutil.copytree(EXAMPLES / "test_order", suite.path, dirs_exist_ok=True)
+    command, *shown = re.search(r"```\n(.*?)```", (suite.path / "README.md").read_text(), re.DOTALL)[1].splitlines()
+    result = suite.plain(*command.split()[2:])
+    assert result.status == 1
+    assert [line for line in shown if line.rpartition("pytest ")[2] not in result.output] == []

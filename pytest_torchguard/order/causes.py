@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from pytest_torchguard.model import Owner, counted
@@ -28,8 +30,10 @@ class Cause:
     evidence: Evidence
     #: How the victim ends without them.
     alone: str
+    #: How long it then takes.
+    seconds: float
     #: If the only test is needed just for the wider fixtures that it sets up: those, by their arguments' names.
-    fixtures: dict[str, Owner] | None = None
+    fixtures: Mapping[str, Owner] | None = None
     #: How many other victims were in the replays that confirmed it.
     beside: int = 0
 
@@ -40,9 +44,11 @@ class CauseSearch:
         self._victim = victim
         self._search = Search(self._ends_as_in_the_run)
         self._probes: Probes | None = None
-        self._alone = ""
+        self._alone, self._seconds = "", 0.0
         #: Why the victim did not run in the search's latest replay, if it did not.
         self._problem = ""
+        #: The latest parts that were to be confirmed.
+        self._latest: tuple[list[Owner], Evidence] = [], Evidence.after(0, [])
 
     def cause(self) -> Cause:
         """Raises `NoCause`."""
@@ -63,15 +69,17 @@ class CauseSearch:
         endings = trial.endings[victim]
         if not endings or (endings == [IS_NOT_COLLECTED] and not victim.earlier):
             raise NoCause(f"could not be replayed: {trial.problem}.")
-        self._alone, self._problem = endings[0], trial.problem
+        self._alone, self._seconds, self._problem = endings[0], trial.seconds, trial.problem
         if self._alone == victim.ending:
             raise NoCause(f"{in_words(victim.ending)} alone too. A file that an earlier test left would look the same.")
         if endings == [self._alone] * 2 and (blocks := affordable_runs(victim, trial.seconds)) >= FEWEST_BLOCKS:
             self._probes = Probes(self._run, victim, blocks)
 
     def _guessed(self) -> Cause | None:
-        for parts in self._probes.guesses() if self._probes else ():
-            if cause := self._confirmed(parts, self._probes.controls if self._probes and len(parts) == 1 else 0):
+        if (probes := self._probes) is None:
+            return None
+        for parts in probes.guesses():
+            if cause := self._confirmed(parts, probes.controls if len(parts) == 1 else 0):
                 return cause
         return None
 
@@ -105,11 +113,10 @@ class CauseSearch:
         """The parts, less those that turn out to be needless."""
         victim = self._victim
         while parts:
-            evidence = confirm(self._run, parts, {victim: controls})[victim]
-            if evidence.shown:
-                self._search.broken.append(parts)
+            self._latest = parts, (evidence := Evidence.after(controls, parts))
+            confirm(self._run, parts, {victim: evidence})
             if evidence.needless is None:
-                return Cause(victim, parts, evidence, self._alone) if evidence.is_proof else None
+                return Cause(victim, parts, evidence, self._alone, self._seconds) if evidence.is_proof else None
             parts, controls = without(parts, evidence.needless, victim), 0
         return None
 
@@ -125,12 +132,14 @@ class CauseSearch:
         if cause.parts[1:] or not (fixtures and search.breaks([*fixtures])):
             return None
         names = search.culprits([*fixtures]) or [*fixtures]
-        evidence = confirm(self._run, cause.parts, {victim: cause.evidence.controls[cause.parts[0]]}, names)[victim]
+        evidence = Evidence(cause.evidence.controls)
+        confirm(self._run, cause.parts, {victim: evidence}, names)
         needed = {name: fixtures[name] for name in names}
         return replace(cause, evidence=evidence, fixtures=needed) if evidence.is_proof else None
 
     def _so_far(self) -> str:
-        shown = [*self._search.broken, *([self._probes.fewest] if self._probes else [])]
+        parts, evidence = self._latest
+        shown = [*self._search.broken, self._probes.fewest if self._probes else [], parts if evidence.shown else []]
         fewest = min(filter(None, shown), key=len, default=self._victim.earlier)
         tests = [part.name for part in fewest if part.type == "test"]
         names = some_of(tests) or f"the import of {some_of([part.name for part in fewest], 'file')}"
@@ -140,25 +149,33 @@ class CauseSearch:
 def others_with(cause: Cause, victims: list[Victim], run: RunTrial) -> list[Cause]:
     """For those of the victims that have the same cause. They share their replays."""
     victims = [victim for victim in victims if victim.in_order(cause.parts) == cause.parts]
-    if not victims:
-        return []
-    fixtures = None if cause.fixtures is None else list(cause.fixtures)
-    nodeids, tests = [victim.nodeid for victim in victims], [part.name for part in cause.parts if part.type == "test"]
-    rounds = repeats(affordable_runs(cause.victim, sum(victim.history.tests[victim.nodeid] for victim in victims)))
-    # A result that changes within one process, just when the test has run, spares most replays without that test.
-    is_one_test = len(tests) == len(cause.parts) == 1
-    sequence = nodeids * rounds + tests + nodeids if is_one_test else nodeids
-    what = f"{counted(len(victims), 'other victim')}, {'before and after' if is_one_test else 'without'} that cause"
-    trial = run(Plan(what, victims, cause.parts if is_one_test else [], sequence, fixtures))
-    controls = {
-        victim: rounds
-        if is_one_test and endings[rounds:] == [victim.ending] and endings.count(victim.ending) == 1
-        else 0
-        for victim, endings in trial.endings.items()
-        if endings and endings[0] != victim.ending
-    }
+    found: dict[Victim, Evidence] = {}
+    alone: dict[Victim, str] = {}
+    with contextlib.suppress(CannotReplay):
+        for victim, how, controls in _without_the_cause(cause, victims, run) if victims else ():
+            found[victim], alone[victim] = Evidence.after(controls, cause.parts), how
+        confirm(run, cause.parts, found, cause.fixtures)
     return [
-        Cause(victim, cause.parts, evidence, trial.endings[victim][0], cause.fixtures, beside=len(controls) - 1)
-        for victim, evidence in confirm(run, cause.parts, controls, fixtures).items()
+        replace(cause, victim=victim, evidence=evidence, alone=alone[victim], beside=len(found) - 1)
+        for victim, evidence in found.items()
         if evidence.is_proof
     ]
+
+
+def _without_the_cause(cause: Cause, victims: list[Victim], run: RunTrial) -> Iterator[tuple[Victim, str, int]]:
+    """Each that ends otherwise than in the run: how, and how often.
+
+    If the cause is one test, it runs next, and then the victims once more. A result that changes just then, within one
+    process, spares most replays without that test.
+    """
+    nodeids, what = [victim.nodeid for victim in victims], f"{counted(len(victims), 'other victim')} without that cause"
+    plan, rounds = Plan(what, victims), 0
+    if [part.type for part in cause.parts] == ["test"]:
+        seconds = sum(max(victim.history.tests[victim.nodeid], cause.seconds) for victim in victims)
+        rounds = repeats(affordable_runs(cause.victim, seconds))
+        sequence = [*nodeids * rounds, cause.parts[0].name, *nodeids]
+        plan = Plan(f"{what}, and then with it", victims, cause.parts, sequence, cause.fixtures)
+    for victim, endings in run(plan).endings.items():
+        if endings and endings[0] != victim.ending:
+            changes_then = victim.ending in endings and endings.index(victim.ending) == rounds
+            yield victim, endings[0], rounds * changes_then

@@ -44,7 +44,7 @@ class Change(NamedTuple):
 
 @dataclass
 class Observations:
-    """A replay posts it as `observations` before the victims run. Their `uses` follow one by one, since one may crash."""
+    """A replay posts it as `observations` before the victims run. Their `uses` follow as they come."""
 
     changes: list[Change] = field(default_factory=list)
     #: For each victim, the names and strings in the project's code that it has run.

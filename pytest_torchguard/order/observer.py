@@ -137,7 +137,9 @@ class Observer:
         new_loggers = [(root, untouched) for root in _loggers() if root.path not in self._paths]
         for root, nodes in *self._taken, *new_loggers:
             parts = root.parts()
-            for steps, before, after in () if parts is None else self._snapshots.differences(nodes, parts, literals):
-                if not (root.parts is generators and before is MISSING):  # its library has only now been imported
-                    path, names = "".join(step.text for step in steps), tuple(step.name for step in steps if step.name)
-                    yield Change(root.path + path, in_words(before, after), names, root.ranks)
+            for each in () if parts is None else self._snapshots.differences(nodes, parts, literals):
+                if root.parts is generators and each.before is MISSING:
+                    continue  # its library has only now been imported
+                path, names = "".join(step.text for step in each.steps), [step.name for step in each.steps if step.name]
+                ranks = COMMON if each.is_equal else root.ranks
+                yield Change(root.path + path, in_words(each.before, each.after), tuple(names), ranks)

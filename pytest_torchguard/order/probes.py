@@ -23,7 +23,8 @@ _MOST_TESTS_TOGETHER = 3
 
 def affordable_runs(victim: Victim, seconds: float) -> int:
     """How often something of this length may run in one replay. On average half of that does, which costs one start."""
-    return min(int(2 * victim.history.imported.seconds / max(seconds, 1e-3)), _MOST_BLOCKS)
+    start = victim.history.imported.seconds + 1  # the second is for Python's own start and exit
+    return min(int(2 * start / max(seconds, 1e-3)), _MOST_BLOCKS)
 
 
 def repeats(runs: int) -> int:

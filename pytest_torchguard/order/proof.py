@@ -1,8 +1,10 @@
 """Confirming a cause in fresh interpreters: with it the victims end as in the run, and without any part of it not."""
 
+from __future__ import annotations
+
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_torchguard.model import Owner
@@ -30,6 +32,11 @@ class Evidence:
     needless: Owner | None = None
     observations: Observations = field(default_factory=Observations)
 
+    @classmethod
+    def after(cls, controls: int, parts: list[Owner]) -> Evidence:
+        """For a victim that has so far ended otherwise this often without the parts."""
+        return cls(collections.Counter(dict.fromkeys(parts, controls)))
+
     def is_needed(self, part: Owner) -> bool:
         """Fisher's exact test: how likely is it that all that ended as in the run were among those with the cause?"""
         return math.comb(self.replays, self.shown) <= _RISK * math.comb(self.replays + self.controls[part], self.shown)
@@ -51,10 +58,9 @@ def without(parts: Sequence[Owner], part: Owner, victim: Victim) -> list[Owner]:
 
 
 def confirm(
-    run: RunTrial, parts: list[Owner], controls: Mapping[Victim, int], fixtures: Sequence[str] | None = None
-) -> dict[Victim, Evidence]:
-    """`controls` has the victims, each with how often it has ended otherwise without the parts so far."""
-    found = {victim: Evidence(collections.Counter(dict.fromkeys(parts, count))) for victim, count in controls.items()}
+    run: RunTrial, parts: list[Owner], found: Mapping[Victim, Evidence], fixtures: Collection[str] | None = None
+) -> None:
+    """Add to each victim's evidence until that is decided. What it has added stays if the budget runs out."""
     name = names_of(parts) if fixtures is None else f"setting up {' and '.join(fixtures)}"
     for turn, with_cause in enumerate(_TURNS):
         # In two opposite orders no victim has the same others before it, so none of those is needed for its result.
@@ -73,4 +79,3 @@ def confirm(
                     found[victim].needless = part if trial.shows(victim) else found[victim].needless
                 if all(found[victim].needless for victim in victims):
                     break
-    return found

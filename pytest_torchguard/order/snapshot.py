@@ -40,6 +40,8 @@ class Difference(NamedTuple):
     steps: tuple[Step, ...]
     before: Value
     after: Value
+    #: Whether it is another object with the same parts, which rarely matters.
+    is_equal: bool = False
 
 
 class Snapshots:
@@ -102,4 +104,4 @@ class Snapshots:
         parts = [each for each in parts_of(item) if each[0] in node.parts or not (may_cache and each[0].is_private)]
         if is_dict and len(node.parts.keys() ^ dict(parts).keys()) > _MOST_KEYS:
             return [Difference((), node.value, after)]
-        return list(self.differences(node.parts, parts, literals)) or whole
+        return list(self.differences(node.parts, parts, literals)) or [each._replace(is_equal=is_own) for each in whole]

@@ -1,7 +1,7 @@
 """One replay in the search for an order's cause: what it is to run, and how the victims have ended in it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from pytest_torchguard.model import Owner, ProcessEnd, TestRecord, counted
@@ -29,7 +29,7 @@ class Plan:
     #: If given, all the tests to run, victims included. A single victim ends the replay once it ends as in the run.
     sequence: list[str] | None = None
     #: If given, the only test among the parts does nothing but set up these fixtures.
-    fixtures: Sequence[str] | None = None
+    fixtures: Collection[str] | None = None
     #: Whether to look at what the parts change.
     observed: bool = False
 

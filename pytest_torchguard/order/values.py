@@ -126,9 +126,9 @@ _READERS: dict[tuple[str, str], Callable[[Any], Value]] = {
         int.__repr__(n) if int.bit_length(n) < 100 else "a large int", int.__hash__(n)
     ),
     ("builtins", "float"): lambda number: Value(float.__repr__(number)),
-    ("builtins", "type"): lambda cls: Value(f"the class {name_of(cls)}", id(cls)),
-    ("builtins", "module"): lambda module: Value("a module", id(module)),
-    ("builtins", "function"): lambda function: Value("a function", id(function)),
+    ("builtins", "type"): lambda cls: Value(f"the class {name_of(cls)}", identity=id(cls)),
+    ("builtins", "module"): lambda module: Value("a module", identity=id(module)),
+    ("builtins", "function"): lambda function: Value("a function", identity=id(function)),
     ("builtins", "builtin_function_or_method"): lambda function: Value("a function", function.__name__),
     ("builtins", "method"): lambda method: Value("a method", (id(method.__self__), id(method.__func__))),
     ("itertools", "count"): lambda count: Value("a counter", hash(itertools.count.__repr__(count))),
@@ -199,8 +199,8 @@ def _brief(item: object) -> Hashable:
 def _step_to(key: object) -> Step:
     if type(key) is str and len(key) <= _LONGEST_KEY:
         return Step(f"[{key!r}]", key)
-    if key is None or type(key) in (int, bool, float):
-        return Step(f"[{value_of(key).text}]", key=key)
+    if key is None or is_a(key, int) or is_a(key, float):
+        return Step(f"[{value_of(key).text}]", key=_brief(key))
     return Step(f"[{name_of(key)}]" if is_a(key, type) else UNNAMED, key=_brief(key))
 
 
@@ -221,7 +221,9 @@ def parts_of(item: Any) -> Iterator[tuple[Step, object]]:
     if is_a(item, type):
         yield from named(class_attributes(item))
     elif is_a(item, logging.Logger):  # the others lead to every logger, or are caches
-        yield from named({name: attributes(item).get(name) for name in _LOGGER_FIELDS})
+        fields = {name: attributes(item).get(name) for name in _LOGGER_FIELDS}
+        handlers = [each for each in fields["handlers"] or () if not module_of(type(each)).startswith("_pytest.")]
+        yield from named({**fields, "handlers": handlers})
     elif cls is FunctionType:
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is empty
@@ -229,7 +231,7 @@ def parts_of(item: Any) -> Iterator[tuple[Step, object]]:
         defaults = {"__defaults__": item.__defaults__, "__kwdefaults__": item.__kwdefaults__}
         yield from ((Step(f".{name}"), value) for name, value in defaults.items() if value)
         yield from named(item.__dict__)
-    elif cls in (classmethod, staticmethod):
+    elif cls is classmethod or cls is staticmethod:
         yield Step(""), item.__func__
     elif cls is contextvars.ContextVar:
         yield Step(".get()"), item.get(None)

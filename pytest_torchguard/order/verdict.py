@@ -1,7 +1,6 @@
 """After a run: explaining each victim in turn, printing the results, and adding them to the reports."""
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from pytest_torchguard.order.notes import note_of
 from pytest_torchguard.order.trials import Trials
 from pytest_torchguard.order.victims import Victim, victims_in
 from pytest_torchguard.policy.settings import RunInfo
-from pytest_torchguard.replay.replayer import CannotReplay, Replayer, Runner, why_no_replays
+from pytest_torchguard.replay.replayer import Replayer, Runner, why_no_replays
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.junit import add_order_notes
 from pytest_torchguard.report.message import message
@@ -76,8 +75,7 @@ class OrderVerdict:
             except NoCause as reason:
                 reasons[victim.nodeid] = str(reason)
                 continue
-            with contextlib.suppress(CannotReplay):
-                causes += others_with(cause, victims, self._trials.run)
+            causes += others_with(cause, victims, self._trials.run)
             explained = {cause.victim for cause in causes}
             victims = [victim for victim in victims if victim not in explained]
         return causes, reasons

@@ -1,5 +1,6 @@
 """Inside a replay: seeing what the culprits change, and which names the victims' code uses."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Generator, Iterator
@@ -42,90 +43,130 @@ class Observing:
         self._faults = Faults()
         self._patches = Patches(self._faults)
         self._files: set[str] = set()
+        #: Whether the first culprit has come up, but none of its own code has run yet.
+        self._is_due = False
         #: Only while the culprits run.
         self._observer: Observer | None = None
         self._began = 0
-        self._fixtures: dict[Any, Owner] = {}
         self._literals: set[str] = set()
+        #: The wider fixtures that the victim will have too, and those that are only the culprits'.
+        self._shared: list[Any] = []
+        self._fixtures: dict[str, Owner] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        if not isinstance(collector, pytest.File):
+        if isinstance(collector, pytest.File):
+            self._files.add(collector.nodeid)
+            self._is_due = collector.nodeid == self._first
+            self._begin()
+        with self._tracing(self._literals.update) if self._observer else contextlib.nullcontext():
             return (yield)
-        self._files.add(collector.nodeid)
-        return (yield from self._as_a_culprit(collector.nodeid))
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)  # outside pytest-timeout's limit
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self._is_due = item.nodeid == self._first
         if item.nodeid not in self._victims:
-            return (yield from self._as_a_culprit(item.nodeid))
-        with self._faults.contained(_CHECK):
-            self._end(item)
+            with self._tracing(self._literals.update):
+                return (yield)
 
         def post(names: set[str]) -> None:
             self._mailbox.post("uses", (item.nodeid, names))
 
-        states = {step.name: value_of(generator) for step, generator in generators()}
         post(set(fixtures_used(item)))
-        result = yield from self._tracing(post)
+        states = {step.name: value_of(generator) for step, generator in generators()}
+        with self._tracing(post):
+            result = yield
         post({step.name for step, generator in generators() if value_of(generator) != states.get(step.name)})
         return result
 
-    def _as_a_culprit(self, name: str) -> Generator[None, Any, Any]:
-        if name == self._first and not self._began:
-            with self._faults.contained(_CHECK):
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+        """What a fixture does that the victim has anyway is not the culprit's doing, so the comparison begins later."""
+        victim = next((item for item in request.session.items if item.nodeid in self._victims), None)
+        is_shared = victim and request.node in victim.listchain() and fixturedef.argname in fixtures_used(victim)
+        if not is_shared:
+            self._begin()
+        result = yield
+        if not isinstance(request.node, pytest.Item):
+            owner = owner_of(fixturedef, request.node, self._sources)
+            if is_shared:
+                self._shared.append(fixturedef)
+                self._add_fixtures([fixturedef])
+            elif not owner.name.startswith("site-packages/_pytest/"):
+                self._fixtures[fixturedef.argname] = owner
+        return result
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self._begin()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.nodeid == self._victims[0]:
+            with self._aside():
+                self._end()
+
+    def _begin(self) -> None:
+        if self._is_due and not self._began:
+            with self._aside():
+                if scopes := self._scopes():
+                    scopes.poll()
                 self._began = next_moment()
                 self._observer = Observer(self._sources, self._files)
                 Imports(self._patches, self._faults).install(self._observer.import_begins)
-        return (yield from self._tracing(self._literals.update)) if self._observer else (yield)
+            self._add_fixtures(self._shared)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
-        result = yield
-        if self._observer and not isinstance(request.node, pytest.Item):
-            with self._faults.contained(_CHECK):
-                self._observer.add_fixture(fixturedef.argname, functools.partial(cached_value, fixturedef))
-            owner = owner_of(fixturedef, request.node, self._sources)
-            if not owner.name.startswith("site-packages/_pytest/"):
-                self._fixtures[fixturedef] = owner
-        return result
+    def _add_fixtures(self, definitions: list[Any]) -> None:
+        for each in definitions:
+            if self._observer:
+                with self._aside():
+                    self._observer.add_fixture(each.argname, functools.partial(cached_value, each))
 
-    def _end(self, victim: pytest.Item) -> None:
+    def _end(self) -> None:
         observer, self._observer = self._observer, None
-        if observer is None:
-            return
         self._patches.undo()
-        used = fixtures_used(victim)
-        own = [each for each in self._fixtures if not (cached_value(each) and each.argname in used)]
-        found = Observations(fixtures={each.argname: self._fixtures[each] for each in own})
-        for changes in observer.changes(self._literals), self._in_the_state_table():
+        found = Observations(fixtures=self._fixtures)
+        for changes in self._in_the_state_table(), observer.changes(self._literals) if observer else ():
             with self._faults.contained(_CHECK):
                 found.changes += changes
-        found.fault = self._faults[_CHECK].message if _CHECK in self._faults else ""
+        found.fault = "; ".join(fault.message for fault in self._faults.values())
         self._mailbox.post("observations", found)
 
     def _in_the_state_table(self) -> Iterator[Change]:
-        if scopes := self._scopes():
+        if self._began and (scopes := self._scopes()):
             scopes.poll()
             for name, before, after in changes_since(self._began, scopes.known()):
                 yield Change(name, setting_in_words(before, after), (name,), EVERYWHERE)
 
-    def _tracing(self, found: Callable[[set[str]], None]) -> Generator[None, Any, Any]:
-        """Around a hook. Each of the project's functions is told of when it is first called: the test may crash."""
-        seen: set[CodeType] = set()
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For our own work inside a test. It is not traced, is off pytest-timeout's clock, and fails nothing."""
+        scopes = self._scopes()
+        off_the_clock = scopes.context.clock.paused() if scopes else contextlib.nullcontext()
+        with self._faults.contained(_CHECK), off_the_clock, _with_trace_function(None):
+            yield
+
+    def _tracing(self, found: Callable[[set[str]], None]) -> contextlib.AbstractContextManager[None]:
+        """Pass on the names in each of the project's functions as soon as it is called, since the test may crash."""
+        seen: dict[int, CodeType] = {}  # by id, which is quicker than a code object's hash
 
         def trace(frame: FrameType, event: str, argument: object) -> None:
-            if (code := frame.f_code) not in seen:
-                seen.add(code)
+            if id(code := frame.f_code) not in seen:
+                seen[id(code)] = code
                 if self._sources.code_origin(code.co_filename) is CodeOrigin.USER:
                     self._patches.observe(_CHECK, found, {*code.co_names, *code.co_freevars, *_strings(code.co_consts)})
 
-        before = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            return (yield)
-        finally:
-            sys.settrace(before)
+        return _with_trace_function(trace)
+
+
+@contextlib.contextmanager
+def _with_trace_function(trace: Callable[[FrameType, str, object], None] | None) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 def _strings(constants: tuple[object, ...]) -> list[str]:

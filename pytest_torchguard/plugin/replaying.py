@@ -47,9 +47,11 @@ def settings_for_replay(settings: Settings) -> Settings:
 
 class Replaying:
     def __init__(self, request: ReplayRequest, mailbox: Mailbox) -> None:
-        self._progress, self._finished = mailbox.log("tests"), mailbox.log("finished")
         self.request = request
-        self.collected = Collected([], {})
+        self._mailbox = mailbox
+        self._progress, self._finished = mailbox.log("tests"), mailbox.log("finished")
+        self._finished.keep_open()
+        self._collected = Collected([], {})
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -58,19 +60,22 @@ class Replaying:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self.collected.uncollected[report.nodeid.partition("::")[0]] = reason_and_text(report)[0]
+            self._collected.uncollected[report.nodeid.partition("::")[0]] = reason_and_text(report)[0]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # after every plugin that shuffles or shards
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
         collected = {item.nodeid: item for item in items}
         result = yield
-        self.collected.files[:] = files_of([*collected.values(), *items])
+        self._collected.files[:] = files_of([*collected.values(), *items])
         found = (collected.get(test) or collected.get(without_group(test)) for test in self.request.tests)
         items[:] = [item for item in found if item]
         for item in items:
             if (fixtures := self.request.only_fixtures.get(item.nodeid)) is not None:
                 vars(item).update(fixturenames=list(fixtures), runtest=lambda: None)
         return result
+
+    def pytest_collection_finish(self) -> None:
+        self._mailbox.post("collected", self._collected)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -185,8 +185,6 @@ class WatcherLink:
 
     def finish(self, status: int) -> None:
         if self.mailbox and self._manifest:
-            if self._replaying:
-                self._post("collected", self._replaying.collected)
             self._manifest.status = 0 if self._is_worker else status & _STATUS_BITS
             with contextlib.suppress(OSError):
                 sys.stdout.flush()  # after `pytest | head` this fails, and pytest will choose another status

@@ -141,7 +141,7 @@ def why_unfinished(end: ProcessEnd, mailbox: Mailbox) -> str:
         return "it was interrupted" if end.interrupted else "it ran out of time"
     if not mailbox.is_whole():
         return RECORDS_LOST
-    if mailbox.last("collected"):
+    if mailbox.last("manifest"):
         return ""
     running = mailbox.running_tests()
     when = f"in {running[0]}" if running else f"before it had finished: {error_line(mailbox.text('output'))}"

@@ -1,6 +1,6 @@
 """What a replay is asked to run, and what it tells of its collection."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 
@@ -19,13 +19,13 @@ class ReplayRequest(NamedTuple):
     #: A test, and a way for it to end after which no more tests are needed.
     stop_at: tuple[str, str] | None = None
     #: The tests that only set up these fixtures, and run none of their own code.
-    only_fixtures: Mapping[str, Sequence[str]] = {}
+    only_fixtures: Mapping[str, Collection[str]] = {}
     #: To compare the state: from the start of which test or file, and up to which tests.
     observed: tuple[str, list[str]] | None = None
 
 
 class Collected(NamedTuple):
-    """A replay posts this as `collected` once its pytest has finished."""
+    """A replay posts this as `collected` once it has collected."""
 
     #: The files in which tests were found.
     files: list[str]

@@ -178,6 +178,7 @@ def test_a_lead_names_only_what_is_still_changed(suite, mode):
         f"  by test_it.py::test_deletes_its_folder: the current folder was changed from {suite.path} to a folder that "
         "was deleted and not put back",
         "  by test_it.py::test_leaks_again: the environment variable SIZE was changed and not put back",
+        "To find and prove the cause, run again with --torchguard-bisect",
     ]
 
 

@@ -33,6 +33,7 @@ def test_fixture_internals(request):
     result, *finalizers = internals.fixture_holdings(definition)
     assert result[0] == __file__
     assert finalizers
+    assert internals.cached_value(definition) == [__file__]
     assert isinstance(definition, internals.FixtureDef)
     assert callable(definition.finish)
     assert "held" in internals.fixtures_used(request.node)
