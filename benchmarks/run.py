@@ -221,7 +221,11 @@ def others(options):
 def order(options):
     """From the start of a red run to the polluter's name."""
     polluter, victim = "test_it.py::test_500", "test_it.py::test_victim"
-    theirs = "-mdetect_test_pollution", f"--failing-test={victim}", "--tests=test_it.py"
+    theirs = (
+        str(Path(sys.executable).with_name("detect-test-pollution")),
+        f"--failing-test={victim}",
+        "--tests=test_it.py",
+    )
 
     def measure(folder, *args):
         if args == BARE:

@@ -28,9 +28,7 @@ class Cause:
     #: The imports and tests that are needed together.
     parts: list[Owner]
     evidence: Evidence
-    #: How the victim ends without them.
-    alone: str
-    #: How long it then takes.
+    #: How long the victim takes without them.
     seconds: float
     #: If the only test is needed just for the wider fixtures that it sets up: those, by their arguments' names.
     fixtures: Mapping[str, Owner] | None = None
@@ -48,7 +46,7 @@ class CauseSearch:
         #: Why the victim did not run in the search's latest replay, if it did not.
         self._problem = ""
         #: The latest parts that were to be confirmed.
-        self._latest: tuple[list[Owner], Evidence] = [], Evidence.after(0, [])
+        self._latest: tuple[list[Owner], Evidence] = [], Evidence.after("", 0, [])
 
     def cause(self) -> Cause:
         """Raises `NoCause`."""
@@ -102,7 +100,7 @@ class CauseSearch:
             raise NoCause(f"comes and goes, or needs over {MOST_CULPRITS} tests together.{self._so_far()}")
         if cause := self._confirmed(parts):
             return cause
-        raise NoCause("comes and goes whatever runs before it, so it is flaky.")
+        raise NoCause(f"comes and goes, so that no cause could be confirmed.{self._so_far()}")
 
     def _ends_as_in_the_run(self, parts: list[Owner]) -> bool:
         trial = self._run(Plan(f"after {names_of(parts)}", [self._victim], parts))
@@ -113,10 +111,10 @@ class CauseSearch:
         """The parts, less those that turn out to be needless."""
         victim = self._victim
         while parts:
-            self._latest = parts, (evidence := Evidence.after(controls, parts))
+            self._latest = parts, (evidence := Evidence.after(self._alone, controls, parts))
             confirm(self._run, parts, {victim: evidence})
             if evidence.needless is None:
-                return Cause(victim, parts, evidence, self._alone, self._seconds) if evidence.is_proof else None
+                return Cause(victim, parts, evidence, self._seconds) if evidence.is_proof else None
             parts, controls = without(parts, evidence.needless, victim), 0
         return None
 
@@ -132,7 +130,7 @@ class CauseSearch:
         if cause.parts[1:] or not (fixtures and search.breaks([*fixtures])):
             return None
         names = search.culprits([*fixtures]) or [*fixtures]
-        evidence = Evidence(cause.evidence.controls)
+        evidence = Evidence(self._alone, cause.evidence.controls)
         confirm(self._run, cause.parts, {victim: evidence}, names)
         needed = {name: fixtures[name] for name in names}
         return replace(cause, evidence=evidence, fixtures=needed) if evidence.is_proof else None
@@ -150,13 +148,12 @@ def others_with(cause: Cause, victims: list[Victim], run: RunTrial) -> list[Caus
     """For those of the victims that have the same cause. They share their replays."""
     victims = [victim for victim in victims if victim.in_order(cause.parts) == cause.parts]
     found: dict[Victim, Evidence] = {}
-    alone: dict[Victim, str] = {}
     with contextlib.suppress(CannotReplay):
         for victim, how, controls in _without_the_cause(cause, victims, run) if victims else ():
-            found[victim], alone[victim] = Evidence.after(controls, cause.parts), how
+            found[victim] = Evidence.after(how, controls, cause.parts)
         confirm(run, cause.parts, found, cause.fixtures)
     return [
-        replace(cause, victim=victim, evidence=evidence, alone=alone[victim], beside=len(found) - 1)
+        replace(cause, victim=victim, evidence=evidence, beside=len(found) - 1)
         for victim, evidence in found.items()
         if evidence.is_proof
     ]

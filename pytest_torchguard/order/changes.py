@@ -24,6 +24,8 @@ class Rank(enum.IntEnum):
     EVERYWHERE = enum.auto()
     #: Used too, but nearly every test changes it, as a random generator.
     COMMON = enum.auto()
+    #: A library's code has read it for the victim. Most are mere caches, so it gives way to any that is `USED`.
+    LIBRARY = enum.auto()
     PROJECT = enum.auto()
     HIDDEN = enum.auto()
 
@@ -32,6 +34,7 @@ class Rank(enum.IntEnum):
 Ranks = tuple[Rank, Rank]
 IN_THE_PROJECT, EVERYWHERE = (Rank.PROJECT, Rank.USED), (Rank.EVERYWHERE, Rank.USED)
 IF_USED, COMMON = (Rank.HIDDEN, Rank.USED), (Rank.HIDDEN, Rank.COMMON)
+READ_BY_A_LIBRARY = Rank.LIBRARY, Rank.USED
 
 
 class Change(NamedTuple):
@@ -44,11 +47,13 @@ class Change(NamedTuple):
 
 @dataclass
 class Observations:
-    """A replay posts it as `observations` before the victims run. Their `uses` follow as they come."""
+    """A replay posts it as `observations` before the victims. Their `uses` and `reads` follow as they come."""
 
     changes: list[Change] = field(default_factory=list)
     #: For each victim, the names and strings in the project's code that it has run.
     uses: dict[str, set[str]] = field(default_factory=dict)
+    #: The globals that libraries' code has read for the victims, each as a module and a name.
+    reads: set[tuple[str, str]] = field(default_factory=set)
     #: The wider fixtures that the culprit has set up, by their arguments' names. Not those that the victim has too.
     fixtures: dict[str, Owner] = field(default_factory=dict)
     #: Why the comparison may have missed something. Empty if it has come to its end.
@@ -59,6 +64,7 @@ class Observations:
         found: Observations = mailbox.last("observations") or cls()
         for victim, names in mailbox.read("uses"):
             found.uses.setdefault(victim, set()).update(names)
+        found.reads.update(*mailbox.read("reads"))
         return found
 
     def changes_for(self, victim: str) -> list[str]:
@@ -69,10 +75,12 @@ class Observations:
             share = sum(name in uses for name in change.names) / len(change.names) if is_used else 0
             return change.ranks[is_used], -share, len(change.names)
 
+        ranks = {order(change)[0] for change in self.changes}
+        hidden = (Rank.HIDDEN, Rank.LIBRARY) if Rank.USED in ranks else (Rank.HIDDEN,)
         lines: dict[str, tuple[bool, str]] = {}
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         for change in sorted(self.changes, key=order):
-            if order(change)[0] is not Rank.HIDDEN and change.path not in lines:
+            if order(change)[0] not in hidden and change.path not in lines:
                 counts[variable := change.names[:1]] += 1
                 lines[change.path] = counts[variable] > _MOST_FOR_ONE_VARIABLE, f"{change.path}: {change.text}"
         return [line for _, line in sorted(lines.values(), key=lambda each: each[0])[:_MOST_SHOWN]]

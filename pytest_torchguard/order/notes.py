@@ -27,14 +27,15 @@ def note_of(cause: Cause, replay: list[str], command: str, patience: float) -> F
         "changed": "\n".join(changed) or _NOTHING_FOUND * (not evidence.observations.fault),
         "not checked": evidence.observations.fault and f"all that it changed: {evidence.observations.fault}",
         "how sure": _how_sure(cause),
-        "assumed": f"a test hangs at its timeout, or after {patience:.0f} s" * (HANGS in (victim.ending, cause.alone)),
+        "assumed": f"a test hangs at its timeout, or after {patience:.0f} s"
+        * (HANGS in (victim.ending, evidence.alone)),
         "see it": command,
     }
     return Finding(
         "order",
         "note",
         owners[-1],
-        f"{victim.nodeid} {describe(cause.alone, victim)} alone, and {in_words(victim.ending)} after {names}",
+        f"{victim.nodeid} {describe(evidence.alone, victim)} alone, and {in_words(victim.ending)} after {names}",
         "needed" if is_needed else "polluter",
         resources=(Resource("order", victim.nodeid),),
         details=tuple((label, text) for label, text in rows.items() if text),

@@ -1,25 +1,35 @@
 """Inside a replay: what is compared before and after the culprits.
 
-The project's modules are followed deeply, and the libraries that they import a little. `replaced.py` has the rest.
+The project's modules are followed deeply, and a little the libraries that they import or that run for the victim.
+`replaced.py` has the rest.
 """
 
+import collections
 import functools
 import logging
 import os
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_torchguard.heap.handles import attributes, is_a
-from pytest_torchguard.order.changes import COMMON, EVERYWHERE, IF_USED, IN_THE_PROJECT, Change, Ranks
+from pytest_torchguard.order.changes import (
+    COMMON,
+    EVERYWHERE,
+    IF_USED,
+    IN_THE_PROJECT,
+    READ_BY_A_LIBRARY,
+    Change,
+    Ranks,
+)
 from pytest_torchguard.order.replaced import Replacements
 from pytest_torchguard.order.snapshot import Limits, Nodes, Parts, Snapshots
-from pytest_torchguard.order.values import MISSING, Step, in_words, named, parts_of
+from pytest_torchguard.order.tracing import RUNNERS
+from pytest_torchguard.order.values import MISSING, Step, in_words, module_of, named, parts_of
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 
 _DEEPLY, _A_LITTLE, _NO_FURTHER = Limits(200_000, 12), Limits(20_000, 3), Limits(0, 0)
-_RUNNERS = ("_pytest", "pytest", "pluggy", "pytest_torchguard")
 #: The call that shows each global random generator's state, and the variable that has the generator.
 _GENERATORS = {
     "random.getstate()": ("random", "_inst"),
@@ -34,6 +44,8 @@ class _Root(NamedTuple):
     #: Gives None once the root is gone.
     parts: Callable[[], Parts | None]
     ranks: Ranks
+    #: A name by which the victim's code may use all of it.
+    names: tuple[str, ...] = ()
 
 
 def generators() -> Iterator[tuple[Step, object]]:
@@ -51,13 +63,18 @@ def _process() -> Parts:
             yield Step(f"os.environ[{name!r}]", name), value
 
 
-def _loggers() -> list[_Root]:
-    found = {f"logging.getLogger({name!r})": each for name, each in list(logging.root.manager.loggerDict.items())}
-    return [
-        _Root(path, functools.partial(parts_of, logger), EVERYWHERE)
-        for path, logger in {"logging.root": logging.root, **found}.items()
-        if is_a(logger, logging.Logger)
-    ]
+def _loggers() -> Iterator[_Root]:
+    yield _Root("logging.root", functools.partial(_logger_parts, logging.root), EVERYWHERE)
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if is_a(logger, logging.Logger):
+            yield _Root(f"logging.getLogger({name!r})", functools.partial(_logger_parts, logger), EVERYWHERE, (name,))
+
+
+def _logger_parts(logger: object) -> Parts:
+    """Its other attributes lead to every logger, or are caches. pytest adds and removes handlers of its own."""
+    fields = {name: attributes(logger).get(name) for name in ("level", "disabled", "propagate", "handlers", "filters")}
+    handlers = [each for each in fields["handlers"] or () if not module_of(type(each)).startswith("_pytest.")]
+    return named({**fields, "handlers": handlers})
 
 
 def _globals(module: ModuleType) -> Parts:
@@ -69,21 +86,32 @@ def _public_globals(module: ModuleType) -> Parts:
     return [(step, value) for step, value in _globals(module) if not step.is_private]
 
 
+def _some_globals(module: ModuleType, names: Container[str]) -> Parts:
+    """With the attributes of the classes among them, since no walk enters a library's class."""
+    for step, value in _globals(module):
+        if step.name in names:
+            members = parts_of(value) if is_a(value, type) else [(Step(""), value)]
+            yield from ((Step(step.text + inner.text, inner.name or step.name), each) for inner, each in members)
+
+
 def _file_of(name: str) -> str:
     file = attributes(sys.modules.get(name)).get("__file__")
     return file if type(file) is str else "<none>"
 
 
 class Observer:
-    def __init__(self, sources: SourceFiles, test_files: Container[str]) -> None:
+    def __init__(self, sources: SourceFiles, test_files: Container[str], reads: Iterable[tuple[str, str]]) -> None:
+        """`reads` are the globals that libraries are known to read for the victims, each as a module and a name."""
+        self._reads: dict[str, set[str]] = collections.defaultdict(set)
+        for module, name in reads:
+            self._reads[module].add(name)
         self._sources = sources
         self._test_files = test_files
         self._snapshots = Snapshots(functools.cache(self._is_own))
         self._replacements = Replacements(sources)
         self._taken: list[tuple[_Root, Nodes]] = []
-        #: The modules that have been noted, and the paths of the roots that have.
-        self._modules: dict[str, ModuleType] = {}
-        self._paths: set[str] = set()
+        #: Those that have been noted.
+        self._modules: set[str] = set()
         self._importing: list[str] = []
         self._take([_Root("", generators, COMMON), _Root("", _process, EVERYWHERE)], _NO_FURTHER)
         self._note_new_modules()
@@ -91,39 +119,52 @@ class Observer:
     def _is_own(self, name: str) -> bool:
         return self._sources.code_origin(_file_of(name)) is CodeOrigin.USER
 
+    def _is_a_test_file(self, name: str) -> bool:
+        return self._sources.short(_file_of(name)) in self._test_files
+
     def _take(self, roots: list[_Root], limits: Limits) -> None:
-        roots = [root for root in roots if root.path not in self._paths]
-        self._paths.update(root.path for root in roots if root.path)
         self._taken += zip(roots, self._snapshots.take([root.parts() or () for root in roots], limits), strict=True)
+
+    def _untaken(self, roots: Iterable[_Root]) -> list[_Root]:
+        taken = {(root.path, root.ranks) for root, _ in self._taken}
+        return [root for root in roots if (root.path, root.ranks) not in taken]
 
     def import_begins(self, name: str) -> Callable[[], None]:
         """A culprit may import a module and then change it. So each is noted as its import has left it."""
         self._importing.append(name)
+        count = len(sys.modules)
 
         def end() -> None:
             self._importing.remove(name)
             if all(map(self._is_own, self._importing)):  # else a library has not finished setting itself up
+                self._replacements.imported.update([name] if self._is_own(name) else list(sys.modules)[count:])
                 self._note_new_modules()
 
         return end
 
     def _note_new_modules(self) -> None:
-        modules, own = self._modules, []
-        for name, module in list(sys.modules.items()):
-            if name not in modules and name not in self._importing and is_a(module, ModuleType):
-                modules[name] = module
-                if self._is_own(name):
-                    own.append(name)
-                elif name.partition(".")[0] not in _RUNNERS:
-                    self._replacements.add_library(name, module)
-        self._take(_loggers(), _NO_FURTHER)
+        loaded = {name: each for name, each in list(sys.modules.items()) if name not in self._modules}
+        new = {name: each for name, each in loaded.items() if is_a(each, ModuleType) and name not in self._importing}
+        self._modules.update(new)
+        self._take(self._untaken(_loggers()), _NO_FURTHER)
         # Test files last, so that what they import is named after the module that it comes from.
-        own.sort(key=lambda name: self._sources.short(_file_of(name)) in self._test_files)
-        self._take([_Root(name, functools.partial(_globals, modules[name]), IN_THE_PROJECT) for name in own], _DEEPLY)
-        values: list[Any] = [value for name in own for value in list(attributes(modules[name]).values())]
-        imported = {vars(each).get("__name__"): each for each in values if type(each) is ModuleType and each is not sys}
-        roots = [_Root(str(name), functools.partial(_public_globals, each), IF_USED) for name, each in imported.items()]
-        self._take([root for root in roots if root.path not in (*self._importing, *_RUNNERS)], _A_LITTLE)
+        own = sorted(filter(self._is_own, new), key=self._is_a_test_file)
+        self._replacements.modules |= {name: new[name] for name in own if self._is_a_test_file(name)}
+        self._take([_Root(name, functools.partial(_globals, new[name]), IN_THE_PROJECT) for name in own], _DEEPLY)
+        libraries = {name: new[name] for name in new if name not in own and name.split(".")[0] not in RUNNERS}
+        for name, module in libraries.items():
+            self._replacements.add_library(name, module)
+        self._take([*self._read_by(libraries), *self._untaken(self._imported_by(own))], _A_LITTLE)
+
+    def _read_by(self, libraries: dict[str, ModuleType]) -> Iterator[_Root]:
+        for name in sorted(libraries.keys() & self._reads.keys()):
+            yield _Root(name, functools.partial(_some_globals, libraries[name], self._reads[name]), READ_BY_A_LIBRARY)
+
+    def _imported_by(self, own: list[str]) -> Iterator[_Root]:
+        values = [value for name in own for value in list(attributes(sys.modules[name]).values())]
+        for name, module in {vars(each).get("__name__"): each for each in values if type(each) is ModuleType}.items():
+            if name in self._modules and name not in ("sys", *RUNNERS) and not self._is_own(name):
+                yield _Root(str(name), functools.partial(_public_globals, module), IF_USED)
 
     def add_fixture(self, name: str, cached: Callable[[], list[object]]) -> None:
         """A wider fixture has been set up. `cached` gives a list with its value, or an empty one after its teardown."""
@@ -133,8 +174,8 @@ class Observer:
     def changes(self, literals: Container[str]) -> Iterator[Change]:
         """`literals` are the strings in the culprits' code."""
         yield from self._replacements.changes()
-        (untouched,) = self._snapshots.take([parts_of(logging.Logger(""))], _NO_FURTHER)
-        new_loggers = [(root, untouched) for root in _loggers() if root.path not in self._paths]
+        (untouched,) = self._snapshots.take([_logger_parts(logging.Logger(""))], _NO_FURTHER)
+        new_loggers = [(root, untouched) for root in self._untaken(_loggers())]
         for root, nodes in *self._taken, *new_loggers:
             parts = root.parts()
             for each in () if parts is None else self._snapshots.differences(nodes, parts, literals):
@@ -142,4 +183,4 @@ class Observer:
                     continue  # its library has only now been imported
                 path, names = "".join(step.text for step in each.steps), [step.name for step in each.steps if step.name]
                 ranks = COMMON if each.is_equal else root.ranks
-                yield Change(root.path + path, in_words(each.before, each.after), tuple(names), ranks)
+                yield Change(root.path + path, in_words(each.before, each.after), (*root.names, *names), ranks)

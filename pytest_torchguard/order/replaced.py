@@ -32,7 +32,10 @@ class Replacements:
 
     def __init__(self, sources: SourceFiles) -> None:
         self._sources = sources
-        self._modules: dict[str, object] = dict(sys.modules)
+        #: What `sys.modules` is compared with.
+        self.modules: dict[str, object] = dict(sys.modules)
+        #: What imports have added to `sys.modules` since then, as opposed to what a test has put there.
+        self.imported: set[str] = set()
         #: By its path, each module and class with a copy of its attributes.
         self._copies: dict[str, tuple[object, dict[str, object]]] = {}
 
@@ -60,10 +63,10 @@ class Replacements:
         return unpatched(value) is not value
 
     def _in_sys_modules(self) -> Iterator[Change]:
-        replaced = _replaced(self._modules, dict(sys.modules))
+        replaced = _replaced(self.modules, dict(sys.modules))
         for name, (old, new) in replaced.items():
             if name.rpartition(".")[0] not in replaced:  # else its package stands for it
-                was_imported = old is MISSING and attributes(new).get("__spec__") is not None
+                was_imported = old is MISSING and is_a(new, ModuleType) and name in self.imported
                 yield from _change(f"sys.modules[{name!r}]", name, old, new, COMMON if was_imported else EVERYWHERE)
 
 

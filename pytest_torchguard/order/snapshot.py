@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_torchguard.heap.handles import is_a
-from pytest_torchguard.order.values import MISSING, UNNAMED, Step, Value, module_of, parts_of, value_of
+from pytest_torchguard.order.values import ATOMS, MISSING, UNNAMED, Step, Value, module_of, parts_of, value_of
 
 Parts = Iterable[tuple[Step, object]]
 
 #: With more keys added or removed than this, a dict's length says it better.
 _MOST_KEYS = 3
-_ATOMS = frozenset(map(id, (int, float, str, bytes, bool, type(None))))
 # From pytest's objects the walk would reach every test of the run.
 _NOT_ENTERED = ("_pytest", "pluggy", "xdist", "execnet", "pytest_torchguard", "typing")
 
@@ -60,7 +59,7 @@ class Snapshots:
             for step, part in parts:
                 met.append(part)
                 nodes[step] = Node(value_of(part), id(type(part)))
-                if depth_left and id(type(part)) not in _ATOMS:
+                if depth_left and id(type(part)) not in ATOMS:
                     queue.append((part, nodes[step], depth_left))
             return nodes
 

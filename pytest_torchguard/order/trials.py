@@ -1,6 +1,7 @@
 """One replay in the search for an order's cause: what it is to run, and how the victims have ended in it."""
 
 import functools
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -30,8 +31,10 @@ class Plan:
     sequence: list[str] | None = None
     #: If given, the only test among the parts does nothing but set up these fixtures.
     fixtures: Collection[str] | None = None
-    #: Whether to look at what the parts change.
-    observed: bool = False
+    #: Whether to note the names that the victims' code uses.
+    traced: bool = False
+    #: If given, it compares what the parts change, and also these globals of libraries, each with its module.
+    compared: Collection[tuple[str, str]] | None = None
 
 
 @dataclass
@@ -74,6 +77,12 @@ def names_of(parts: Sequence[Owner]) -> str:
     return " and ".join(counted(number, noun) for number, noun in counts if number) or "nothing"
 
 
+def _keyword(nodeid: str) -> str:
+    """What selects this test after `-k`, which takes only some characters."""
+    start, bracket, case = nodeid.partition("[")
+    return start.rpartition("::")[2] + (bracket + case) * bool(re.fullmatch(r"[\w.:/+\]-]*", case))
+
+
 class Trials:
     def __init__(self, replayer: Replayer, settings: Settings) -> None:
         self._replayer = replayer
@@ -83,13 +92,16 @@ class Trials:
 
     def arguments(self, parts: Sequence[Owner], victim: Victim) -> list[str]:
         """Those of the command that shows the result. It needs this plugin only if clean-up may be a part of that."""
-        order = victim.history.imported.files
+        order, own_file = victim.history.imported.files, file_of(victim.nodeid)
         files = [part.name for part in parts if part.type == "collection"]
-        sooner = [file for file in files if file in order[: order.index(file_of(victim.nodeid))]]
-        tests = [part.name for part in parts if part.type == "test"]
-        targets = [*sooner, *tests, victim.nodeid, *(file for file in files if file not in sooner)]
+        tests = [*(part.name for part in parts if part.type == "test"), victim.nodeid]
+        targets, selection = [*tests, *files], [f"--deselect={file}" for file in files]
+        if any(file in order[: order.index(own_file)] for file in files):
+            # pytest imports the files of node ids before all others (pytest src/_pytest/main.py).
+            targets = [file for file in order if file in map(file_of, targets)]
+            selection += ["-k", " or ".join(map(_keyword, tests))]
         guard = ["--torchguard"] * (self._settings.guard_all and self._settings.cleanup)
-        return [*guard, *self._replayer.arguments(targets), *(f"--deselect={file}" for file in files)]
+        return [*guard, *self._replayer.arguments(targets), *selection]
 
     def patience(self, victim: Victim) -> float:
         """The seconds after which a test is taken to hang."""
@@ -112,7 +124,8 @@ class Trials:
             patience=None if is_untimed else self.patience(first),
             stop_at=None if others else (first.nodeid, first.ending),
             only_fixtures={} if plan.fixtures is None else {tests[0]: plan.fixtures},
-            observed=(plan.parts[0].name, nodeids) if plan.observed else None,
+            traced=nodeids if plan.traced else (),
+            compared=None if plan.compared is None else (plan.parts[0].name, plan.compared),
         )
         return self._replayer.run(arguments, request, plan.what, functools.partial(self._read, plan))
 

@@ -8,6 +8,7 @@ import contextvars
 import ctypes
 import enum
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -26,8 +27,8 @@ from pytest_torchguard.model import counted
 #: Of a longer container only the length is compared, and of a larger tensor only whether it was changed in place.
 _MOST_ITEMS, _MOST_BYTES = 5000, 1 << 22
 _LONGEST_KEY = 60
+ATOMS = frozenset(map(id, (int, float, str, bytes, bool, type(None))))
 _SEQUENCES = (list, tuple, collections.deque)
-_LOGGER_FIELDS = ("level", "disabled", "propagate", "handlers", "filters")
 
 
 class Value(NamedTuple):
@@ -100,6 +101,14 @@ def _numpy_generator(generator: Any) -> Hashable:
     return hash(repr(bits.state))
 
 
+def _cache(function: Any) -> Value:
+    """Only the collector is told what an `lru_cache` holds: its keys and results, or a dict of them."""
+    size, held = LRU_CACHE.cache_info(function)[3], gc.get_referents(function)
+    held += [value for each in held if type(each) is dict for value in each.values()]
+    briefs = (_brief(each) if id(type(each)) in ATOMS else id(each) for each in held[:_MOST_ITEMS])
+    return Value(f"a cache of {counted(size, 'result')}", hash(frozenset(briefs)))
+
+
 def _generator(state_of: Callable[[Any], Hashable]) -> Callable[[Any], Value]:
     return lambda generator: Value("a random generator", state_of(generator))
 
@@ -132,7 +141,7 @@ _READERS: dict[tuple[str, str], Callable[[Any], Value]] = {
     ("builtins", "builtin_function_or_method"): lambda function: Value("a function", function.__name__),
     ("builtins", "method"): lambda method: Value("a method", (id(method.__self__), id(method.__func__))),
     ("itertools", "count"): lambda count: Value("a counter", hash(itertools.count.__repr__(count))),
-    ("functools", LRU_CACHE.__name__): lambda f: Value(f"a cache of {counted(LRU_CACHE.cache_info(f)[3], 'result')}"),
+    ("functools", LRU_CACHE.__name__): _cache,
     ("_thread", "lock"): lambda lock: Value("a lock that is held" if lock.locked() else "a lock"),
     ("_random", "Random"): _generator(lambda generator: hash(_random.Random.getstate(generator))),
     ("numpy.random.mtrand", "RandomState"): _generator(_numpy_generator),
@@ -220,10 +229,6 @@ def parts_of(item: Any) -> Iterator[tuple[Step, object]]:
     cls = type(item)
     if is_a(item, type):
         yield from named(class_attributes(item))
-    elif is_a(item, logging.Logger):  # the others lead to every logger, or are caches
-        fields = {name: attributes(item).get(name) for name in _LOGGER_FIELDS}
-        handlers = [each for each in fields["handlers"] or () if not module_of(type(each)).startswith("_pytest.")]
-        yield from named({**fields, "handlers": handlers})
     elif cls is FunctionType:
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is empty
@@ -237,7 +242,8 @@ def parts_of(item: Any) -> Iterator[tuple[Step, object]]:
         yield Step(".get()"), item.get(None)
     elif is_a(item, _thread._local):
         yield from named(_thread._local.__getattribute__(item, "__dict__"))
-    elif not any(is_a(item, each) for each in (ModuleType, enum.Enum, os._Environ)):
+    # Those that are left out here have no parts, or are compared by themselves.
+    elif not any(is_a(item, each) for each in (ModuleType, enum.Enum, os._Environ, logging.Logger, logging.Manager)):
         yield from _items(item)
         yield from named(attributes(item))
         for name, slot in _about(cls)[1]:

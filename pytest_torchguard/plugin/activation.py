@@ -73,10 +73,10 @@ class Activation:
         results = Results(config, self._policy, self.watcher, self._session_payload) if reports_here else None
         for plugin in filter(None, (self, results, self.watcher, self._collected, self.starting_over)):
             config.pluginmanager.register(plugin)
-        if start.replaying and start.mailbox and (observed := start.mailbox.last("request").observed):
+        if start.replaying and start.mailbox and (request := start.mailbox.last("request")).traced:
             from pytest_torchguard.plugin.observing import Observing
 
-            config.pluginmanager.register(Observing(config, start.mailbox, observed, lambda: self._scopes))
+            config.pluginmanager.register(Observing(config, start.mailbox, request, lambda: self._scopes))
 
     @property
     def has_marks(self) -> bool:

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Generator, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any
 
 import pytest
@@ -14,14 +12,16 @@ from pytest_torchguard.kinds.state import changes_since
 from pytest_torchguard.model import Owner
 from pytest_torchguard.order.changes import EVERYWHERE, Change, Observations
 from pytest_torchguard.order.observer import Observer, generators
+from pytest_torchguard.order.tracing import Tracer, traced_by
 from pytest_torchguard.order.values import setting_in_words, value_of
 from pytest_torchguard.plugin.fixtures import owner_of
 from pytest_torchguard.plugin.internals import cached_value, fixtures_used
+from pytest_torchguard.replay.requests import ReplayRequest
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.imports import Imports
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.patching import Patches
-from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
+from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.tracked import next_moment
 
 _CHECK = "the comparison"
@@ -32,12 +32,13 @@ class Observing:
         self,
         config: pytest.Config,
         mailbox: Mailbox,
-        observed: tuple[str, list[str]],
+        request: ReplayRequest,
         scopes: Callable[[], Scopes | None],
     ) -> None:
-        """`observed` is as in a `ReplayRequest`."""
         self._mailbox = mailbox
-        self._first, self._victims = observed
+        self._victims = request.traced
+        compared: tuple[str | None, Collection[tuple[str, str]]] = request.compared or (None, ())
+        self._first, self._reads = compared
         self._scopes = scopes
         self._sources = SourceFiles(str(config.rootpath))
         self._faults = Faults()
@@ -49,6 +50,7 @@ class Observing:
         self._observer: Observer | None = None
         self._began = 0
         self._literals: set[str] = set()
+        self._tracer = Tracer(self._sources, self._patches, self._literals.update)
         #: The wider fixtures that the victim will have too, and those that are only the culprits'.
         self._shared: list[Any] = []
         self._fixtures: dict[str, Owner] = {}
@@ -59,14 +61,14 @@ class Observing:
             self._files.add(collector.nodeid)
             self._is_due = collector.nodeid == self._first
             self._begin()
-        with self._tracing(self._literals.update) if self._observer else contextlib.nullcontext():
+        with traced_by(self._tracer if self._observer else None):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self._is_due = item.nodeid == self._first
         if item.nodeid not in self._victims:
-            with self._tracing(self._literals.update):
+            with traced_by(self._tracer if self._first else None):
                 return (yield)
 
         def post(names: set[str]) -> None:
@@ -74,7 +76,7 @@ class Observing:
 
         post(set(fixtures_used(item)))
         states = {step.name: value_of(generator) for step, generator in generators()}
-        with self._tracing(post):
+        with traced_by(Tracer(self._sources, self._patches, post, self._mailbox.log("reads").append)):
             result = yield
         post({step.name for step, generator in generators() if value_of(generator) != states.get(step.name)})
         return result
@@ -102,7 +104,7 @@ class Observing:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if item.nodeid == self._victims[0]:
+        if self._first and item.nodeid == self._victims[0]:
             with self._aside():
                 self._end()
 
@@ -112,7 +114,7 @@ class Observing:
                 if scopes := self._scopes():
                     scopes.poll()
                 self._began = next_moment()
-                self._observer = Observer(self._sources, self._files)
+                self._observer = Observer(self._sources, self._files, self._reads)
                 Imports(self._patches, self._faults).install(self._observer.import_begins)
             self._add_fixtures(self._shared)
 
@@ -143,32 +145,5 @@ class Observing:
         """For our own work inside a test. It is not traced, is off pytest-timeout's clock, and fails nothing."""
         scopes = self._scopes()
         off_the_clock = scopes.context.clock.paused() if scopes else contextlib.nullcontext()
-        with self._faults.contained(_CHECK), off_the_clock, _with_trace_function(None):
+        with self._faults.contained(_CHECK), off_the_clock, traced_by(None):
             yield
-
-    def _tracing(self, found: Callable[[set[str]], None]) -> contextlib.AbstractContextManager[None]:
-        """Pass on the names in each of the project's functions as soon as it is called, since the test may crash."""
-        seen: dict[int, CodeType] = {}  # by id, which is quicker than a code object's hash
-
-        def trace(frame: FrameType, event: str, argument: object) -> None:
-            if id(code := frame.f_code) not in seen:
-                seen[id(code)] = code
-                if self._sources.code_origin(code.co_filename) is CodeOrigin.USER:
-                    self._patches.observe(_CHECK, found, {*code.co_names, *code.co_freevars, *_strings(code.co_consts)})
-
-        return _with_trace_function(trace)
-
-
-@contextlib.contextmanager
-def _with_trace_function(trace: Callable[[FrameType, str, object], None] | None) -> Iterator[None]:
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
-
-
-def _strings(constants: tuple[object, ...]) -> list[str]:
-    nested = [each for value in constants if type(value) is tuple for each in _strings(value)]  # a dict's keys
-    return [value for value in constants if type(value) is str] + nested

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_torchguard.model import TestOutcome, TestRecord, error_line
 from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.system.unmocked import unmocked
 
 #: If a test's phases end differently, the outcome that is later in this list counts.
 _OUTCOMES: list[TestOutcome] = ["running", "skipped", "passed", "error", "failed"]
@@ -17,7 +18,7 @@ class ProgressLog:
     def __init__(self, mailbox: Mailbox) -> None:
         self._log = mailbox.log("tests")
         self._log.keep_open()
-        self._running: dict[str, TestRecord] = {}
+        self._running: dict[str, tuple[TestRecord, float]] = {}
         self._guarded = False
 
     def guarded_test_ran(self) -> None:
@@ -26,20 +27,21 @@ class ProgressLog:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._running[nodeid] = TestRecord(nodeid)
+        # Not the reports' durations: a test that leaves the clock frozen makes those years long.
+        self._running[nodeid] = TestRecord(nodeid), unmocked.monotonic()
         self._post((nodeid,))
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         nodeid, when = report.nodeid, report.when
-        record = self._running.get(nodeid) or TestRecord(nodeid)
-        record.seconds += report.duration
+        record, began = self._running.get(nodeid) or (TestRecord(nodeid), unmocked.monotonic())
         if report.outcome in ("failed", "skipped"):
             _note_why(record, report)
         elif (when, report.outcome) == ("call", "passed") and record.outcome in ("running", "skipped"):
             record.outcome = "passed"
         if when not in ("setup", "call"):  # the teardown, or xdist's report of a worker that crashed
             self._running.pop(nodeid, None)
+            record.seconds = unmocked.monotonic() - began
             record.guarded, self._guarded = self._guarded, False
             if record.outcome == "running":  # --setup-only
                 record.outcome = "passed"

@@ -1,6 +1,6 @@
 """What a replay is asked to run, and what it tells of its collection."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -20,8 +20,11 @@ class ReplayRequest(NamedTuple):
     stop_at: tuple[str, str] | None = None
     #: The tests that only set up these fixtures, and run none of their own code.
     only_fixtures: Mapping[str, Collection[str]] = {}
-    #: To compare the state: from the start of which test or file, and up to which tests.
-    observed: tuple[str, list[str]] | None = None
+    #: The tests of whose code the names are noted.
+    traced: Sequence[str] = ()
+    #: To compare the state up to the first of those tests: the test or file from whose start, and the libraries'
+    #: globals to include, each as a module and a name.
+    compared: tuple[str, Collection[tuple[str, str]]] | None = None
 
 
 class Collected(NamedTuple):

@@ -168,6 +168,7 @@ def test_import_of_a_file_whose_tests_are_deselected(suite):
     result = suite.write("import settings\ndef test_victim(): assert settings.SIZE == 1").guarded(BISECT, "-kvictim")
     (note,) = result.notes
     assert (note["owner"], note["changed"][0]) == ({"type": "collection", "name": "test_a.py"}, "settings.SIZE: 1 -> 2")
+    assert "test_it" not in str(note["changed"])
     assert "1 failed, 1 deselected" in see_it(suite, note)
 
 
@@ -290,6 +291,35 @@ def test_state_table_and_random_generators(suite):
     first, *_, last = suite.plain(*REPORTED).notes[0]["changed"]
     assert first == "default_dtype: torch.float32 -> torch.float64"
     assert last == "torch.random.get_rng_state(): a random generator, changed"  # and not those that the victim leaves
+
+
+def test_what_a_library_reads_for_the_victim_is_compared(suite):
+    suite.write("""
+        import mimetypes
+        mimetypes.init()
+        def test_polluter(): mimetypes.add_type("text/x-shard", ".shard")
+        def test_victim(): assert mimetypes.guess_type("a.shard") == (None, None)
+    """)
+    assert (
+        "mimetypes._db.types_map[1]['.shard']: missing -> a str of length 12"
+        in suite.plain(*REPORTED).notes[0]["changed"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("pollute", "check"),
+    [
+        ("freezegun.freeze_time('2001-01-01').start()", "time.time() > 1e9"),
+        ("os.chdir(tempfile.gettempdir())", "os.path.exists('pytest.ini')"),
+        ("DONE.append(1)", "sys.gettrace() is None or 1 / 0\n    assert not DONE"),
+    ],
+    ids=["frozen clock", "another folder", "victim that minds a trace function"],
+)
+def test_polluter_that_could_upset_the_search(suite, pollute, check):
+    start = "import freezegun, os, sys, tempfile, time\nDONE = []\n"
+    suite.write(f"{start}def test_polluter(): {pollute}\ndef test_victim():\n    assert {check}")
+    result = suite.plain(*REPORTED)
+    assert (pairs(result), "how sure" in result.output) == (PAIR, False)
 
 
 def test_file_is_found_by_the_replays_that_start_without_it_and_put_back(suite):

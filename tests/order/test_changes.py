@@ -20,7 +20,7 @@ from pytest_torchguard.order.changes import Rank
 
 def main(dumps=_json.dumps):
     import project
-    observer = Observer(SourceFiles(_os.getcwd()), ())
+    observer = Observer(SourceFiles(_os.getcwd()), (), ())
     Imports(Patches(Faults()), Faults()).install(observer.import_begins)
     project.pollute()
     changes = reversed(list(observer.changes(project.pollute.__code__.co_consts)))
