@@ -72,6 +72,7 @@ def instances(objects: list[Any], *bases: type) -> Iterator[Any]:
 def all_storages(heap: list[object]) -> list[Any]:
     """Each storage that one of these objects is, or holds as a tensor or a script module. Pass `gc.get_objects()`."""
     torch, native = sys.modules["torch"], _native()
+    heap = list(instances(heap, native._TensorBase, native.StorageBase, torch.jit.ScriptModule))
     scripted = [object.__getattribute__(each, "__dict__").get("_c") for each in instances(heap, torch.jit.ScriptModule)]
     pending = [*instances(heap, native._TensorBase, native.StorageBase), *scripted]
     # Gradients, and what a graph has saved, have no Python object until they are asked for.

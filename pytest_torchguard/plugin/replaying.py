@@ -22,6 +22,7 @@ _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "basetemp", "pastebin", "debug")),
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "usepdb", "trace"), False),
     "maxfail": 0,
+    "tbstyle": "native",  # the others parse each file in a traceback, which can take longer than the tests
     "continue_on_collection_errors": True,
     # pytest-xdist, pytest-cov
     "numprocesses": 0,

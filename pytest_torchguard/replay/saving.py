@@ -40,6 +40,7 @@ _EVENTS = {
     "os.rmdir": (_REMOVES, 0, 1),
     "_winapi.CopyFile2": (_WRITES, 1, None),  # `shutil.copy2` on Windows, from Python 3.12 on
 }
+_HEARD = {*_EVENTS, "open", "os.rename", "sqlite3.connect", "os.system", "subprocess.Popen", "import"}
 #: These open their second argument in native code, which raises no event (pytorch torch/serialization.py and
 #: torch/jit/_script.py, safetensors py_src/safetensors/torch.py).
 _NATIVE_SAVERS = (
@@ -55,7 +56,9 @@ _MACOS_LONGEST_PATH = 1024
 
 def save_originals() -> None:
     if folder := os.environ.get(FOLDER_VARIABLE):
-        sys.addaudithook(_Originals(folder, float(os.environ[SINCE_VARIABLE])).hear)
+        hear = _Originals(folder, float(os.environ[SINCE_VARIABLE])).hear
+        # Even `id()` raises an event, and a function is called for it three times as quickly as a method.
+        sys.addaudithook(lambda event, args: hear(event, args) if event in _HEARD else None)
 
 
 def stamp(path: str) -> tuple[int, int, int, int] | None:
@@ -80,8 +83,6 @@ class _Originals:
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
         """If a file can't be saved, the error stops the call that would have changed it."""
-        if not event.startswith(("open", "os.", "import", "sqlite3.connect", "subprocess.", "_winapi.")):
-            return
         if (thread := _thread.get_ident()) not in self._busy:
             self._busy.add(thread)
             try:

@@ -300,10 +300,8 @@ def test_what_a_library_reads_for_the_victim_is_compared(suite):
         def test_polluter(): mimetypes.add_type("text/x-shard", ".shard")
         def test_victim(): assert mimetypes.guess_type("a.shard") == (None, None)
     """)
-    assert (
-        "mimetypes._db.types_map[1]['.shard']: missing -> a str of length 12"
-        in suite.plain(*REPORTED).notes[0]["changed"]
-    )
+    (note,) = suite.plain(*REPORTED).notes
+    assert "mimetypes._db.types_map_inv[1]['text/x-shard']: missing -> a list of 1 item" in note["changed"]
 
 
 @pytest.mark.parametrize(
