@@ -124,12 +124,20 @@ def empty_scripts(count=20):
     return suite(count, "subprocess.run([sys.executable, '-c', ''], check=True)", "import subprocess, sys")
 
 
-def polluted(count=1000):
-    """The polluter is in the middle, and the victim is last."""
+def polluting(count=1000):
+    """The test in the middle changes what `VICTIM` needs. With that, they are `count` tests."""
     test = "def test_{}():\n    {}assert torch.nn.Linear(2, 8)(torch.ones(2)).shape == (8,)\n"
     tests = [test.format(n, "DEFAULTS['width'] = 3\n    " * (n == count // 2)) for n in range(count - 1)]
-    victim = "def test_victim():\n    assert torch.nn.Linear(2, DEFAULTS['width']).out_features == 8\n"
-    return "".join(["import torch\nDEFAULTS = {'width': 8}\n", *tests, victim])
+    return "".join(["import torch\nDEFAULTS = {'width': 8}\n", *tests])
+
+
+VICTIM = """
+import torch
+from test_it import DEFAULTS
+
+def test_victim():
+    assert torch.nn.Linear(2, DEFAULTS['width']).out_features == 8
+"""
 
 
 def leaking(count=500):

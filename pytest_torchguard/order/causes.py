@@ -70,8 +70,8 @@ class CauseSearch:
         self._alone, self._seconds, self._problem = endings[0], trial.seconds, trial.problem
         if self._alone == victim.ending:
             raise NoCause(f"{in_words(victim.ending)} alone too. A file that an earlier test left would look the same.")
-        if endings == [self._alone] * 2 and (blocks := affordable_runs(victim, trial.seconds)) >= FEWEST_BLOCKS:
-            self._probes = Probes(self._run, victim, blocks)
+        if endings == [self._alone] * 2 and (runs := affordable_runs(victim, trial.seconds)) >= FEWEST_BLOCKS:
+            self._probes = Probes(self._run, victim, runs)
 
     def _guessed(self) -> Cause | None:
         if (probes := self._probes) is None:

@@ -19,23 +19,29 @@ FEWEST_BLOCKS = 4
 #: The victim runs this often before the first block, so that one that fails by chance shows that.
 _MOST_REPEATS = 12
 _MOST_TESTS_TOGETHER = 3
+#: What pytest itself takes for a test.
+_LEAST_SECONDS = 0.002
 
 
 def affordable_runs(victim: Victim, seconds: float) -> int:
     """How often something of this length may run in one replay. On average half of that does, which costs one start."""
     start = victim.history.imported.seconds + 1  # the second is for Python's own start and exit
-    return min(int(2 * start / max(seconds, 1e-3)), _MOST_BLOCKS)
+    return int(2 * start / max(seconds, _LEAST_SECONDS))
 
 
 def repeats(runs: int) -> int:
     return max(1, min(runs // 2, _MOST_REPEATS))
 
 
+def _class_or_module(nodeid: str) -> str:
+    return nodeid.partition("[")[0].rpartition("::")[0]
+
+
 class Probes:
-    def __init__(self, run: RunTrial, victim: Victim, blocks: int) -> None:
+    def __init__(self, run: RunTrial, victim: Victim, runs: int) -> None:
         self._run = run
         self._victim = victim
-        self._blocks = blocks
+        self._runs = runs
         #: How often the victim has ended otherwise than in the run, in a process where it then ended so.
         self.controls = 0
         #: The fewest parts after which it has ended as in the run.
@@ -55,22 +61,33 @@ class Probes:
         #: All else that was there when the victim ended so after `tests`.
         others: list[Owner] = []
         while tests:
-            size = math.ceil(len(tests) / self._blocks)
-            blocks = [tests[max(end - size, 0) : end] for end in range(len(tests), 0, -size)]
+            blocks = self._blocks_of(tests)
             hit = self._first_hit(self._victim.in_order(given + imports), blocks)
             if hit is None and not others:
                 break
             if hit is None:
                 given, others = given + others, []
-            elif size == 1:
+            elif len(blocks[hit]) == 1:
                 return blocks[hit][0]
             else:
                 tests, others, imports = blocks[hit], [*imports, *itertools.chain(*blocks[:hit])], []
         return None
 
+    def _blocks_of(self, tests: list[Owner]) -> list[list[Owner]]:
+        """Runs to spare go to the tests in the victim's class or module, one each. Half of all polluters are there.
+
+        Between other tests, each run of the victim would also tear down their wider fixtures.
+        """
+        count, home = min(self._runs, _MOST_BLOCKS), _class_or_module(self._victim.nodeid)
+        near = [*itertools.takewhile(lambda test: _class_or_module(test.name) == home, reversed(tests))]
+        singles = [[test] for test in near[: self._runs - count]]
+        rest = len(tests) - len(singles)
+        size = math.ceil(rest / count) or 1
+        return singles + [tests[max(end - size, 0) : end] for end in range(rest, 0, -size)]
+
     def _first_hit(self, given: list[Owner], blocks: list[list[Owner]]) -> int | None:
         """The first block after which the victim ends as in the run. None also if it needs no block for that."""
-        victim, first_runs = self._victim, repeats(self._blocks)
+        victim, first_runs = self._victim, repeats(self._runs)
         sequence = [*(part.name for part in given if part.type == "test"), *[victim.nodeid] * first_runs]
         for block in blocks:
             sequence += [*(part.name for part in block), victim.nodeid]

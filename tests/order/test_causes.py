@@ -71,6 +71,13 @@ def test_one_polluter_among_a_thousand_takes_five_replays(number):
     assert (suite.cause(), suite.replays) == ([name(number)], 5)
 
 
+@pytest.mark.parametrize(("seconds", "replays"), [(0.001, 4), (0.1, 5)])
+def test_polluter_in_the_module_of_a_quick_victim_takes_one_replay_fewer(seconds, replays):
+    module = {f"victim.py::test_{number}": sets(number) for number in range(500)}
+    suite = Simulated(500, {**module, VICTIM: fails_with(7)}, seconds)
+    assert (suite.cause(), suite.replays) == (["victim.py::test_7"], replays)
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=100)
 @given(st.sets(st.integers(0, 299), min_size=1, max_size=4), st.sampled_from([0.001, 10]))
 def test_tests_that_are_needed_together_are_all_named(numbers, seconds):
