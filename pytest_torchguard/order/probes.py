@@ -16,8 +16,6 @@ from pytest_torchguard.order.victims import Victim
 _MOST_BLOCKS = 40
 #: With fewer blocks than this, to halve the tests is as quick.
 FEWEST_BLOCKS = 4
-#: The victim runs this often before the first block, so that one that fails by chance shows that.
-_MOST_REPEATS = 12
 _MOST_TESTS_TOGETHER = 3
 #: What pytest itself takes for a test.
 _LEAST_SECONDS = 0.002
@@ -30,11 +28,8 @@ def affordable_runs(victim: Victim, seconds: float) -> int:
 
 
 def repeats(runs: int) -> int:
-    return max(1, min(runs // 2, _MOST_REPEATS))
-
-
-def _class_or_module(nodeid: str) -> str:
-    return nodeid.partition("[")[0].rpartition("::")[0]
+    """How often a victim runs before the first block, so that one that fails by chance shows that."""
+    return max(1, min(runs // 2, 2 * math.isqrt(runs)))
 
 
 class Probes:
@@ -74,16 +69,13 @@ class Probes:
         return None
 
     def _blocks_of(self, tests: list[Owner]) -> list[list[Owner]]:
-        """Runs to spare go to the tests in the victim's class or module, one each. Half of all polluters are there.
-
-        Between other tests, each run of the victim would also tear down their wider fixtures.
-        """
-        count, home = min(self._runs, _MOST_BLOCKS), _class_or_module(self._victim.nodeid)
-        near = [*itertools.takewhile(lambda test: _class_or_module(test.name) == home, reversed(tests))]
-        singles = [[test] for test in near[: self._runs - count]]
-        rest = len(tests) - len(singles)
-        size = math.ceil(rest / count) or 1
-        return singles + [tests[max(end - size, 0) : end] for end in range(rest, 0, -size)]
+        """If there is time, each test is a block, which spares a replay. Not if that would repeat a wider fixture."""
+        size, blocks = math.ceil(len(tests) / min(self._runs, _MOST_BLOCKS)), []
+        together = ("",) if len(tests) > self._runs else self._victim.history.with_wider_fixtures
+        for stay_together, group in itertools.groupby(reversed(tests), lambda test: test.name.startswith(together)):
+            latest_first, step = list(group), size if stay_together else 1
+            blocks += [latest_first[start : start + step][::-1] for start in range(0, len(latest_first), step)]
+        return blocks
 
     def _first_hit(self, given: list[Owner], blocks: list[list[Owner]]) -> int | None:
         """The first block after which the victim ends as in the run. None also if it needs no block for that."""

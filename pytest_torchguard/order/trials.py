@@ -9,7 +9,7 @@ from pytest_torchguard.model import Owner, ProcessEnd, TestRecord, counted
 from pytest_torchguard.order.changes import Observations
 from pytest_torchguard.order.endings import CRASHES, HANGS, IS_NOT_COLLECTED, ending_of, ending_of_unfinished, in_words
 from pytest_torchguard.order.victims import Victim, file_of
-from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.replay.replayer import Replayer, why_unfinished
 from pytest_torchguard.replay.requests import Collected, ReplayRequest
 from pytest_torchguard.system.log import Mailbox
@@ -84,14 +84,16 @@ def _keyword(nodeid: str) -> str:
 
 
 class Trials:
-    def __init__(self, replayer: Replayer, settings: Settings) -> None:
+    def __init__(self, replayer: Replayer, info: RunInfo) -> None:
         self._replayer = replayer
-        self._settings = settings
+        #: Only if clean-up may be a part of the result. Otherwise a victim's leak would slow each of its runs.
+        self._guard = ["--torchguard"] * (info.settings.guard_all and info.settings.cleanup)
+        self._whole_run = [*self._guard, *(argument for argument in info.args if argument != "--torchguard")]
         #: The longest that a test has taken in a replay, without hanging.
         self._slowest = 0.0
 
     def arguments(self, parts: Sequence[Owner], victim: Victim) -> list[str]:
-        """Those of the command that shows the result. It needs this plugin only if clean-up may be a part of that."""
+        """Those of the command that shows the result."""
         order, own_file = victim.history.imported.files, file_of(victim.nodeid)
         files = [part.name for part in parts if part.type == "collection"]
         tests = [*(part.name for part in parts if part.type == "test"), victim.nodeid]
@@ -100,8 +102,7 @@ class Trials:
             # pytest imports the files of node ids before all others (pytest src/_pytest/main.py).
             targets = [file for file in order if file in map(file_of, targets)]
             selection += ["-k", " or ".join(map(_keyword, tests))]
-        guard = ["--torchguard"] * (self._settings.guard_all and self._settings.cleanup)
-        return [*guard, *self._replayer.arguments(targets), *selection]
+        return [*self._guard, *self._replayer.arguments(targets), *selection]
 
     def patience(self, victim: Victim) -> float:
         """The seconds after which a test is taken to hang."""
@@ -129,14 +130,14 @@ class Trials:
         )
         return self._replayer.run(arguments, request, plan.what, functools.partial(self._read, plan))
 
-    def _what_to_collect(self, plan: Plan) -> tuple[list[str] | None, list[str] | None]:
+    def _what_to_collect(self, plan: Plan) -> tuple[list[str], list[str] | None]:
         """The arguments and the files. A command line has no room for thousands of tests."""
         first, *others = plan.victims
         if len(plan.parts) <= 10 and not others:
             return self.arguments(plan.parts, first), None
         needed = {file_of(name) for name in (*(part.name for part in plan.parts), *(v.nodeid for v in plan.victims))}
         if needed >= set(files := first.history.imported.files):
-            return None, None
+            return self._whole_run, None
         return self.arguments([], first), [file for file in files if file in needed]
 
     def _read(self, plan: Plan, end: ProcessEnd, mailbox: Mailbox) -> Trial:

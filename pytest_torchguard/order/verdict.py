@@ -25,7 +25,7 @@ class OrderVerdict:
         self._run = run
         self._say = say
         self._replayer = Replayer(runner, info, self._tell)
-        self._trials = Trials(self._replayer, info.settings)
+        self._trials = Trials(self._replayer, info)
 
     def _tell(self, line: str) -> None:
         self._say(printable(line))

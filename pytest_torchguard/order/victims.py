@@ -25,6 +25,8 @@ class History(NamedTuple):
     imported: Imported
     #: The seconds of each test, in the order in which they ran. Of one that hung, none.
     tests: dict[str, float]
+    #: The node ids of the classes, modules and packages that have fixtures of their scope. Each is posted as it is met.
+    with_wider_fixtures: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ def victims_in(mailbox: Mailbox, end: ProcessEnd, settings: Settings) -> Iterato
     """Those of one process. xdist's controller has none, because it only hears of tests."""
     if (imported := mailbox.last("imported")) is None:
         return
-    history = History(imported, {})
+    history = History(imported, {}, tuple(set(mailbox.read("wider fixture"))))
     for test in mailbox.tests().values():
         nodeid = without_group(test.nodeid)
         how = ending_of_unfinished(test.nodeid, end, mailbox) if test.outcome == "running" else ending_of(test)

@@ -54,6 +54,12 @@ class OrderRecorder:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._running, self._has_timed_out = nodeid, False
 
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
+        is_kept_to_the_end = request.scope == "session" and not hasattr(request, "param")
+        if request.scope != "function" and not is_kept_to_the_end:
+            with IgnoreOSError():
+                self._mailbox.post("wider fixture", request.node.nodeid)
+
     def _timeout_fires(self) -> None:
         self._has_timed_out = True
         with IgnoreOSError():

@@ -207,6 +207,36 @@ def test_wider_fixture(suite, polluter, owner):
     assert "1 failed, 1 passed" in see_it(suite, note)
 
 
+@pytest.mark.parametrize(("scope", "probes"), [("module", 2), ("session", 1)])
+def test_victim_runs_after_each_test_unless_that_would_repeat_a_wider_fixture(suite, scope, probes):
+    suite.write(
+        f"""
+        import os, pytest
+
+        @pytest.fixture(scope="{scope}")
+        def model(): pass
+
+        @pytest.mark.parametrize("n", range(60))
+        def test_a(n, model):
+            if n == 20:
+                os.environ["POLLUTED"] = "1"
+        """,
+        "test_a.py",
+    )
+    suite.write("import time\ntime.sleep(1)", "conftest.py")  # a slow start, as with torch
+    result = suite.write("import os\ndef test_victim(): assert 'POLLUTED' not in os.environ").plain(*REPORTED)
+    assert pairs(result) == [("test_a.py::test_a[20]", "test_it.py::test_victim")]
+    assert result.output.count("again and again") == probes
+
+
+def test_victim_that_runs_again_and_again_is_not_guarded_each_time(suite):
+    report = "def pytest_sessionstart(session): os.system(f'echo {session.config.option.torchguard} >> flags')"
+    suite.write(f"import os\n{report}", "conftest.py").write(polluted().replace("range(5)", "range(50)"))
+    assert pairs(suite.guarded(BISECT)) == PAIR
+    first, *replays = (suite.path / "flags").read_text().split()
+    assert (first, set(replays)) == ("True", {"None"})
+
+
 def test_class_that_is_set_up_and_a_victim_that_errors(suite):
     suite.write("""
         import unittest, pytest

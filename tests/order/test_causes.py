@@ -65,17 +65,11 @@ class Simulated:
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
-@given(st.integers(0, 999))
-def test_one_polluter_among_a_thousand_takes_five_replays(number):
-    suite = Simulated(1000, {name(number): sets("a"), VICTIM: fails_with("a")})
-    assert (suite.cause(), suite.replays) == ([name(number)], 5)
-
-
-@pytest.mark.parametrize(("seconds", "replays"), [(0.001, 4), (0.1, 5)])
-def test_polluter_in_the_module_of_a_quick_victim_takes_one_replay_fewer(seconds, replays):
-    module = {f"victim.py::test_{number}": sets(number) for number in range(500)}
-    suite = Simulated(500, {**module, VICTIM: fails_with(7)}, seconds)
-    assert (suite.cause(), suite.replays) == (["victim.py::test_7"], replays)
+@given(st.integers(0, 999), st.sampled_from([(0.001, 4), (0.1, 5)]))
+def test_replays_for_one_polluter_among_a_thousand(number, seconds_and_replays):
+    seconds, replays = seconds_and_replays
+    suite = Simulated(1000, {name(number): sets("a"), VICTIM: fails_with("a")}, seconds)
+    assert (suite.cause(), suite.replays) == ([name(number)], replays)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -139,7 +133,7 @@ def test_twenty_victims_cost_three_replays_more_than_one():
     suite = Simulated(1000, {name(5): sets("a"), name(6): sets("b"), **victims, **unrelated})
     first, *others = map(suite.victim, {**victims, **unrelated})
     causes = others_with(CauseSearch(suite.run, first).cause(), others, suite.run)
-    assert ([cause.victim.nodeid for cause in causes], suite.replays) == (list(victims)[1:], 8)
+    assert ([cause.victim.nodeid for cause in causes], suite.replays) == (list(victims)[1:], 7)
 
 
 def test_victim_of_another_victim_does_not_get_its_polluter():
@@ -161,7 +155,7 @@ def test_victim_of_another_victim_does_not_get_its_polluter():
         (lambda state: PASSES, 9, "did not fail that way again"),
         (fails_with("a"), 1, f"run out. The fewest so far: 1000 tests from {name(0)} to {name(999)}."),
         (fails_with("a"), 2, f"run out. The fewest so far: 100 tests from {name(900)} to {name(999)}."),
-        (fails_with("a"), 4, f"run out. The fewest so far: {name(900)}."),
+        (fails_with("a"), 3, f"run out. The fewest so far: {name(900)}."),
     ],
 )
 def test_why_nobody_is_named(victim, most_replays, reason):
