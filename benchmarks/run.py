@@ -220,23 +220,20 @@ def others(options):
 
 def order(options):
     """From the start of a red run to the polluter's name."""
-    ours, polluter = (*OURS, "--torchguard-bisect"), "test_it.py::test_500"
-    script = str(Path(sys.executable).with_name("detect-test-pollution"))
+    ours, polluter, victim = (*OURS, "--torchguard-bisect"), "test_it.py::test_500", "test_later.py::test_victim"
+    theirs = str(Path(sys.executable).with_name("detect-test-pollution")), f"--failing-test={victim}", "--tests=."
 
-    def measure(victim, folder, *args):
+    def measure(folder, *args):
         if args == ours:
             return run(folder, *args, statuses=(1,), prints=f"{victim} passes alone, and fails after {polluter}")
-        theirs = script, f"--failing-test={victim}", "--tests=."
         return run(folder, *BARE, statuses=(1,)) + run(folder, program=theirs, prints=f"polluting test is: {polluter}")
 
-    for title, file in ("The victim is in the polluter's file", "test_it.py"), ("It is in another", "test_later.py"):
-        with project(workloads.polluting()) as folder:
-            with (folder / file).open("a") as source:
-                source.write(workloads.VICTIM)
-            run(folder, *OURS, statuses=(1,))  # fills the bytecode caches
-            pairs = interleaved(folder, [ours], options.pairs, functools.partial(measure, f"{file}::test_victim"))
-        seconds = (spread([pair[args] for pair in pairs], 1) for args in (ours, BARE))
-        yield title, *seconds, spread([pair[ours] / pair[BARE] for pair in pairs])
+    with project(workloads.polluting()) as folder:
+        (folder / "test_later.py").write_text(workloads.VICTIM)
+        run(folder, *OURS, statuses=(1,))  # fills the bytecode caches
+        pairs = interleaved(folder, [ours], options.pairs, measure)
+    seconds = (spread([pair[args] for pair in pairs], 1) for args in (ours, BARE))
+    yield "One polluter among 1,000 torch tests", *seconds, spread([pair[ours] / pair[BARE] for pair in pairs])
 
 
 def scores(options):

@@ -78,8 +78,10 @@ def _logger_parts(logger: object) -> Parts:
 
 
 def _globals(module: ModuleType) -> Parts:
-    """A module among them is a root of its own."""
-    return [(step, value) for step, value in named(attributes(module)) if type(value) is not ModuleType]
+    """A module or a global generator among them is a root of its own."""
+    apart = {id(generator) for _, generator in generators()}
+    members = named(attributes(module))
+    return [(step, value) for step, value in members if type(value) is not ModuleType and id(value) not in apart]
 
 
 def _public_globals(module: ModuleType) -> Parts:

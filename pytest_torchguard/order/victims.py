@@ -25,7 +25,7 @@ class History(NamedTuple):
     imported: Imported
     #: The seconds of each test, in the order in which they ran. Of one that hung, none.
     tests: dict[str, float]
-    #: The node ids of the classes, modules and packages that have fixtures of their scope. Each is posted as it is met.
+    #: The classes, modules and packages whose wider fixtures would be set up again if another test ran among theirs.
     with_wider_fixtures: tuple[str, ...] = ()
 
 

@@ -46,9 +46,8 @@ def start(config: pytest.Config, marks_in_sight: bool) -> Start | None:
         settings = read_settings(config, options)
     except BadInput:
         return None  # it is read again, and reported, once all options are known
-    if not (settings.guard_all or settings.stall or settings.searches_order or marks_in_sight) or not runs_tests(
-        options
-    ):
+    needs_a_watcher = settings.guard_all or settings.stall or settings.searches_order or marks_in_sight
+    if not (needs_a_watcher and runs_tests(options)):
         return None
     if unwatched := why_unwatchable(config, settings):
         return Start(unwatched=unwatched)

@@ -316,9 +316,12 @@ def test_state_table_and_random_generators(suite):
             torch.set_default_dtype(torch.float64)
             torch.rand(1), random.random()
 
-        def test_victim(): assert torch.rand(1).dtype == torch.float32
+        def test_victim():
+            torch.initial_seed()
+            assert torch.rand(1).dtype == torch.float32
     """)
-    first, *_, last = suite.plain(*REPORTED).notes[0]["changed"]
+    first, *between, last = suite.plain(*REPORTED).notes[0]["changed"]
+    assert "generator" not in str(between)
     assert first == "default_dtype: torch.float32 -> torch.float64"
     assert last == "torch.random.get_rng_state(): a random generator, changed"  # and not those that the victim leaves
 
