@@ -263,7 +263,7 @@ def test_twenty_victims_share_replays_and_a_message(suite):
     result = suite.write(polluted().replace("def test_victim():", victims) + "def test_broken(): 1 / 0").guarded(BISECT)
     assert pairs(result) == [("test_it.py::test_polluter", f"test_it.py::test_victim[{n}]") for n in range(20)]
     assert {note["changed"][0] for note in result.notes} == {"test_it.DEFAULTS['width']: 8 -> 3"}
-    assert (result.replays, result.output.count("torchguard[order]")) == (8, 1)
+    assert result.output.count("replaying test_it.py::test_victim") == result.output.count("torchguard[order]") == 1
     assert "test_it.py::test_broken fails alone too" in result.output
 
 
