@@ -62,7 +62,7 @@ class ExitReplays:
     def _read(self, tests: list[str], files: list[str], end: ProcessEnd, mailbox: Mailbox) -> Replay:
         if failure := why_unfinished(end, mailbox):
             return Replay(failure=failure)
-        collected: Collected = mailbox.last("collected") or Collected([], {})
+        collected = Collected.read(mailbox)
         outcome, ran = Outcome.read(end, mailbox), mailbox.tests()
         found = [symptom for symptom in symptoms(outcome, self._sources) if symptom.signature is not SLOW]
         missed = {file: collected.why_not(file) for file in files if file not in collected.files}

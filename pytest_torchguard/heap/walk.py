@@ -24,8 +24,8 @@ _OPAQUE_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet", "pytest_torchguard"
 NEWEST, _BATCH = 100, 1000
 #: A batch that unfolds further than this is not mere data. It may have a cycle.
 _DATA_DEPTH, _DATA_WIDTH = 8, 100 * _BATCH
-_ATOMS = frozenset(map(id, (int, str, float, bytes, bool, type(None))))
-_BUILTIN_DATA = _ATOMS.union(map(id, (list, tuple, dict, set, frozenset)))
+ATOMS = frozenset(map(id, (int, str, float, bytes, bool, type(None))))
+_BUILTIN_DATA = ATOMS.union(map(id, (list, tuple, dict, set, frozenset)))
 
 
 def _nothing(item: object) -> Iterable[object]:
@@ -92,7 +92,7 @@ class Walk:
         self._in_class = _methods if classes_of is None else functools.partial(_in_class_of, classes_of)
         self._readers = Readers(wanted)
         self._plans: dict[int, tuple[Reader | None, Expander]] = {}
-        self._skipped = {key for key in _ATOMS if key not in (id(int), id(str))}
+        self._skipped = {key for key in ATOMS if key not in (id(int), id(str))}
         self._skipped.update(id(cls) for cls in (int, str) if self._readers.of(cls) is None)
         #: The wanted numbers and names that have not been met yet.
         self._atoms: set[Any] = {handle for handle in wanted if is_handle(handle, "number", "name")}
@@ -201,7 +201,7 @@ class Walk:
                     return False
             if self._atoms and not {value for _, value in self._atoms}.isdisjoint(_atoms_among(items)):
                 return False
-            if classes <= _ATOMS:
+            if classes <= ATOMS:
                 return True
             if len(items) > _DATA_WIDTH or not self._wanted.isdisjoint(map(id, items)):
                 return False

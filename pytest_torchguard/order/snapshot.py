@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_torchguard.heap.handles import is_a
-from pytest_torchguard.order.values import ATOMS, MISSING, UNNAMED, Step, Value, module_of, parts_of, value_of
+from pytest_torchguard.heap.walk import ATOMS
+from pytest_torchguard.order.values import MISSING, UNNAMED, Step, Value, module_of, parts_of, value_of
 
 Parts = Iterable[tuple[Step, object]]
 

@@ -148,7 +148,7 @@ class Trials:
         self._slowest = max([self._slowest, *(test.seconds for test in finished if test.failure != HANGS)])
         endings = {victim: [how for test, how in ended if test == victim.nodeid] for victim in plan.victims}
         trial = Trial(endings, finished[-1].seconds if finished else 0, observations=Observations.read(mailbox))
-        collected: Collected = mailbox.last("collected") or Collected([], {})
+        collected = Collected.read(mailbox)
         for victim in (victim for victim in plan.victims if not endings[victim]):
             trial.problem = why_unfinished(end, mailbox) or f"{victim.nodeid} {collected.why_not(victim.nodeid)}"
             if file_of(victim.nodeid) in collected.uncollected:  # it may need what another file's import does

@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 from pytest_torchguard.heap.handles import attributes, class_attributes, is_a
 from pytest_torchguard.heap.paths import LRU_CACHE
 from pytest_torchguard.heap.tensors import address_of
+from pytest_torchguard.heap.walk import ATOMS
 from pytest_torchguard.kinds.state.values import Identity
 from pytest_torchguard.model import counted
 
 #: Of a longer container only the length is compared, and of a larger tensor only whether it was changed in place.
 _MOST_ITEMS, _MOST_BYTES = 5000, 1 << 22
 _LONGEST_KEY = 60
-ATOMS = frozenset(map(id, (int, float, str, bytes, bool, type(None))))
 _SEQUENCES = (list, tuple, collections.deque)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_torchguard.system.log import Mailbox
+
 
 class ReplayRequest(NamedTuple):
     """It is posted as `request` in the replay's mailbox, before the replay starts."""
@@ -34,6 +36,11 @@ class Collected(NamedTuple):
     files: list[str]
     #: The files and folders that failed or were skipped, each with the reason.
     uncollected: dict[str, str]
+
+    @classmethod
+    def read(cls, mailbox: Mailbox) -> "Collected":
+        """Empty if the replay has ended before that."""
+        return mailbox.last("collected") or cls([], {})
 
     def why_not(self, nodeid: str) -> str:
         """What has happened to a test or a file that the replay was to run, and has not."""
