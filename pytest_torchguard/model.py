@@ -268,12 +268,19 @@ class Fault(NamedTuple):
     traceback: str = ""
 
 
+class Level(NamedTuple):
+    """A kind's live total, and what the process has taken from the system for it, if that is known."""
+
+    used: int
+    reserved: int = 0
+
+
 class Sample(NamedTuple):
     """How much of each resource one process held after one test."""
 
     worker: str
     test: str
-    levels: dict[str, int]
+    levels: dict[str, Level]
     #: The identities of this test's findings and notes.
     findings: list[tuple[object, ...]]
 
@@ -378,6 +385,12 @@ def first_few(names: Sequence[str], most: int, separator: str) -> str:
 def without_group(nodeid: str) -> str:
     """Under --dist=loadgroup, xdist appends "@group" to a node id."""
     return re.sub(r"@[^\]/:]*$", "", nodeid) if "::" in nodeid else nodeid
+
+
+def function_key(owner: str) -> str:
+    """An owner's name without its parameter ids, and without the group that xdist may append."""
+    file, separator, name = owner.partition("::")
+    return file + separator + name.partition("[")[0].partition("@")[0]
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """Collecting garbage, and telling when a full collection can't release a leak. It is most of what a leak costs."""
 
+import contextlib
 import gc
 import weakref
 
@@ -16,7 +17,9 @@ YOUNG, FULL = 1, 2
 def collect(generation: int, context: TrackerContext) -> None:
     composites = context.live_composites()
     kept = [composite.attributes().get(name) for composite in composites for name in composite.type.keep_during_gc]
-    with context.clock.timing():
+    with context.clock.timing(), contextlib.ExitStack() as around:
+        for each in context.around_collections if generation == FULL else ():
+            around.enter_context(each())
         gc.collect(generation)
         kept.clear()
 

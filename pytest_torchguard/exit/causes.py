@@ -7,8 +7,7 @@ from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CauseSearch, sho
 from pytest_torchguard.exit.records import ExitManifest, Outcome
 from pytest_torchguard.exit.replays import ExitReplays
 from pytest_torchguard.exit.symptoms import Symptom, symptoms
-from pytest_torchguard.model import SESSION, Finding, Owner, counted, printable, under_rules
-from pytest_torchguard.policy.entries import function_key
+from pytest_torchguard.model import SESSION, Finding, Owner, counted, function_key, printable, under_rules
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.replay.replayer import CannotReplay, Replayer, Runner

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from pytest_torchguard.exit.records import ExitManifest, Outcome
 from pytest_torchguard.exit.replays import ExitReplays, Replay
 from pytest_torchguard.exit.symptoms import Symptom
-from pytest_torchguard.model import SESSION, Finding, Owner, counted
-from pytest_torchguard.policy.entries import function_key
+from pytest_torchguard.model import SESSION, Finding, Owner, counted, function_key
 from pytest_torchguard.replay.replayer import CannotReplay
 from pytest_torchguard.replay.requests import ReplayRequest
 from pytest_torchguard.replay.search import Search, some_of

@@ -90,9 +90,10 @@ class ExitVerdict:
         unseen: list[str],
         outcomes: list[Outcome],
     ) -> Iterator[str]:
+        from pytest_torchguard.memory.progress import most_memory
         from pytest_torchguard.report.github import annotation_lines
         from pytest_torchguard.report.message import titled_messages
-        from pytest_torchguard.report.summary import fault_lines, most_memory, stale_lines
+        from pytest_torchguard.report.summary import fault_lines, stale_lines
 
         settings = self._info.settings
         yield from titled_messages([finding for finding in findings if finding.severity != "accepted"], settings)
@@ -101,7 +102,7 @@ class ExitVerdict:
         yield from fault_lines(faults, settings)
         yield from (printable(f"torchguard: an exit was not judged: {reason}") for reason in unseen)
         if any(each.end.status == _KILLED and not each.end.hung for each in outcomes):  # out of memory?
-            yield from most_memory(self._finished.run)
+            yield from most_memory(outcomes[-1].mailbox)
 
     def _fail_tests(self, failing: list[Finding], tests: list[str]) -> None:
         """pytest wrote these files before the exit was known."""

@@ -23,7 +23,7 @@ ANY_NATIVE_OBJECT = ("any native object",)
 
 _CLOSING_METHODS = ("close", "term", "__exit__")
 # The types of a method that is written in C, with Cython, with pybind11 and with nanobind.
-_NATIVE_METHOD_TYPES = ("method_descriptor", "cython_function_or_method", "instancemethod", "nb_method")
+NATIVE_METHOD_TYPES = ("method_descriptor", "cython_function_or_method", "instancemethod", "nb_method")
 # Of the standard library, only these keep a descriptor that they don't tell. Some extensions claim to be `builtins`.
 _NATIVE_STDLIB_MODULES = ("builtins", "mmap", "posix", "_dbm", "_gdbm")
 
@@ -86,7 +86,7 @@ def is_native(cls: type) -> bool:
         return False
     for base in type.__dict__["__mro__"].__get__(cls):
         members = class_attributes(base)
-        if any(type(members.get(name)).__name__ in _NATIVE_METHOD_TYPES for name in _CLOSING_METHODS):
+        if any(type(members.get(name)).__name__ in NATIVE_METHOD_TYPES for name in _CLOSING_METHODS):
             package = str(type.__dict__["__module__"].__get__(base)).partition(".")[0]
             return package in _NATIVE_STDLIB_MODULES or package not in (*sys.stdlib_module_names, "torch")
     return False

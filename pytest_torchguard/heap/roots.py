@@ -72,6 +72,11 @@ def library_globals(sources: SourceFiles) -> list[Root]:
     return _globals(sources, lambda name, code_origin: code_origin is CodeOrigin.LIBRARY)
 
 
+def platform_globals(sources: SourceFiles) -> list[Root]:
+    """Those of the standard library, torch and pytest."""
+    return _globals(sources, lambda name, code_origin: code_origin is CodeOrigin.PLATFORM)
+
+
 def torch_globals(sources: SourceFiles) -> list[Root]:
     # torch.distributed's registries hold every process group, which tells the user nothing.
     return _globals(sources, lambda name, _: name.split(".")[0] == "torch" and not name.startswith("torch.distributed"))

@@ -59,6 +59,17 @@ def _tensor(tensor: Any) -> Iterator[Hashable]:
     yield from found
 
 
+def host_data(item: Any) -> tuple[int, int, bool] | None:
+    """For a tensor or a storage on the CPU: the address and the size of its data, and whether that is shared."""
+    native = _native()
+    with native.DisableTorchFunction(), contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
+        base, is_tensor = native.StorageBase, type.__subclasscheck__(native._TensorBase, type(item))
+        storage = native._TensorBase.untyped_storage(item) if is_tensor else item
+        if base.device.__get__(storage).type == "cpu" and (address := address_of(storage)):
+            return address, base.nbytes(storage), base.is_shared(storage)
+    return None
+
+
 def class_ids(*bases: type) -> set[int]:
     """The ids of these classes and their subclasses. Ids, because a metaclass may define `__hash__`."""
     return {*map(id, bases), *(each for base in bases for each in class_ids(*type.__subclasses__(base)))}

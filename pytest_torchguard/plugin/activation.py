@@ -135,6 +135,7 @@ class Activation:
                 self._scopes.begin_tests()
                 self.guard = Guard(self._config, self._policy, self._scopes, self._marks, self.watcher.mailbox)
                 watch_states(self._scopes, states)
+                self.guard.watch_memory(self._config, items, self.watcher.mailbox)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
                 self._config.pluginmanager.register(ForkedTests(self._marks, self._restart_guard))
@@ -153,7 +154,7 @@ class Activation:
 
     def _session_payload(self) -> SessionPayload:
         if self.guard is None:
-            return SessionPayload([], dict(self._faults), set(), set())
+            return SessionPayload([], dict(self._faults), set(), set(), [])
         return self.guard.session_payload()._replace(suite=self._collected.suite() if self._collected else None)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

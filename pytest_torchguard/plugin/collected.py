@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_torchguard.policy.entries import function_key
+from pytest_torchguard.model import function_key
 from pytest_torchguard.policy.staleness import Suite
 
 

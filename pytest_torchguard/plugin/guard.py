@@ -16,12 +16,13 @@ import pytest
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Owner
+from pytest_torchguard.model import Fault, Finding, Level, Owner
 from pytest_torchguard.plugin.checks import Checks
 from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
 from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers, watch_expected_errors
 from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
+from pytest_torchguard.plugin.memory import MemoryWatch
 from pytest_torchguard.plugin.references import PytestReferences, SubtestParameters, Tracebacks
 from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
 from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
@@ -91,6 +92,8 @@ class Guard:
         self._failed_tries: list[OwnerScope] = []
         self._interrupted = False
         self._tracebacks = Tracebacks()
+        #: Set by `watch_memory`.
+        self.memory: MemoryWatch | None = None
         self._gate = ReportGate(config)
         self._reports = ReportWriter(policy, self._faults)
         self._last_teardown = LastTeardown()
@@ -104,6 +107,12 @@ class Guard:
         share_stderr(config, scopes.context)
         watch_error_catchers(self._patches, scopes.context.error_hooks.reinstall)
         watch_expected_errors(self._patches, scopes.context.note_error)
+
+    def watch_memory(self, config: pytest.Config, items: list[pytest.Item], watcher: Mailbox | None) -> None:
+        if "memory" in self.scopes.trackers:
+            with self._faults.contained("memory"):
+                self.memory = MemoryWatch(items, self.scopes, self.policy.settings, self._tracebacks, watcher)
+                config.pluginmanager.register(self.memory)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -167,6 +176,11 @@ class Guard:
         """Check the test, write the verdict into its reports, and let them go out."""
         self._leave_scope(test)
         own: list[Finding] = []
+        if self.memory and (marks := test.marks):
+            owner = test.scope.owner
+            test.found_inside += self.memory.check(
+                owner, marks, lambda: self._options_for_test(test, marks).runner.drop()
+            )
         if test.marks and (test.found_inside or self._checks.is_needed(test.scope)):
             own = self._checks.final(test.scope, self._options_for_test(test, test.marks), test.found_inside)
         self._checks.close(test.scope)
@@ -198,10 +212,13 @@ class Guard:
                 findings += self.policy.conclude(self._checks.again(scope, self._options_for_test(test, test.marks)))
         return findings
 
-    def _levels(self) -> dict[str, int]:
+    def _levels(self) -> dict[str, Level]:
         """The live total of each kind that the timeline shows."""
         shown = {name: each for name, each in self.scopes.trackers.items() if KINDS[name].timeline_title}
-        return {name: self._faults.attempt(name, 0, tracker.level) for name, tracker in shown.items()}
+        attempt = self._faults.attempt
+        return {
+            name: Level(attempt(name, 0, each.level), attempt(name, 0, each.reserved)) for name, each in shown.items()
+        }
 
     def _leave_scope(self, test: RunningTest) -> None:
         if test.left_scope or not self._patches.active:
@@ -250,6 +267,8 @@ class Guard:
 
     def _check_fixture(self, fixture: WiderFixture, test: RunningTest | None) -> None:
         if fixture.marks and not self._interrupted:
+            if self.memory:
+                self.memory.guarded[fixture.scope.owner] = fixture.marks
             if not fixture.failed:
                 self._fixtures_checked.add(fixture.scope.owner.name)
             if found := self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
@@ -291,4 +310,5 @@ class Guard:
 
     def session_payload(self) -> SessionPayload:
         unchecked = self.scopes.context.unchecked
-        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked)
+        memory = self.memory.causes(search=not self._interrupted) if self.memory else []
+        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked, memory)

@@ -54,6 +54,11 @@ def instance_of(item: pytest.Item) -> object:
     return vars(item).get("_instance", getattr(vars(item).get("_obj"), "__self__", None))
 
 
+def kept_by_item(item: pytest.Item) -> list[object]:
+    """Its captured output and its properties, and its arguments until it has finished."""
+    return list(filter(None, map(vars(item).get, ("_report_sections", "user_properties", "funcargs"))))
+
+
 def forget_instance(item: pytest.Item) -> None:
     """pytest does the same for a unittest class, and makes a new instance if one is needed."""
     vars(item).pop("_instance", None)

@@ -53,7 +53,9 @@ class _Checks:
     def __init__(self, guard: Guard, test: RunningTest, marks: MarkOptions) -> None:
         self._scopes = guard.scopes
         self._policy = guard.policy
+        self._memory = guard.memory
         self._test = test
+        self._marks = marks
         self._options = guard.options_inside_test(marks)
         self._callers: set[object] = set()
 
@@ -68,9 +70,10 @@ class _Checks:
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         with self._scopes.inner() as scope:
+            kept_since = self._memory.begin_block(scope.owner, self._marks) if self._memory else list
             yield
             with self._on_the_clock_if_repeated():
-                self._report(check(self._scopes, scope, self._options))
+                self._report([*check(self._scopes, scope, self._options), *kept_since()])
 
     def assert_steady(self, function: Callable[[], object], warmup: int, repeats: int) -> None:
         with self._on_the_clock_if_repeated():

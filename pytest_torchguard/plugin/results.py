@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Run, Sample
+from pytest_torchguard.memory.causes import Cause
+from pytest_torchguard.memory.progress import causes_so_far
+from pytest_torchguard.model import Fault, Finding, Level, Run, Sample, under_rules
 from pytest_torchguard.plugin.configuration import expects_guarded_tests
 from pytest_torchguard.plugin.startup import runs_tests
 from pytest_torchguard.plugin.watching import WatcherLink
@@ -39,7 +41,7 @@ class Payload(NamedTuple):
     findings: list[Finding]
     faults: dict[str, Fault]
     #: For the HTML report's timeline.
-    levels: dict[str, int] | None
+    levels: dict[str, Level] | None
 
 
 class SessionPayload(NamedTuple):
@@ -49,6 +51,7 @@ class SessionPayload(NamedTuple):
     faults: dict[str, Fault]
     fixtures_checked: set[str]
     unchecked: set[str]
+    memory: list[Cause]
     suite: Suite | None = None
 
 
@@ -84,6 +87,7 @@ class Results:
         self._identities: set[tuple[object, ...]] = set()
         #: The failures that came too late for any test's report, as when -x ends the run inside a module.
         self._unshown: list[Finding] = []
+        self._memory: list[Cause] = []
         self._interrupted = self._loop_ended = False
         self._last_finished = ""
         self._run = Run(faults=self._faults)
@@ -110,6 +114,7 @@ class Results:
         self._faults.update(payload.faults)
         self._unshown += filter(self._policy.fails, self._add_findings(payload.findings))
         self._run.unchecked |= payload.unchecked
+        self._memory += payload.memory
         if self._coverage:
             self._coverage.fixtures_checked |= payload.fixtures_checked
             self._coverage.suite = payload.suite or self._coverage.suite
@@ -142,6 +147,7 @@ class Results:
             identities = [finding.identity for finding in payload.findings]
             worker = getattr(report, "worker_id", "pytest")
             self._run.samples.append(Sample(worker, report.nodeid, payload.levels, identities))
+            self._watcher.send_sample(self._run.samples[-1])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -166,6 +172,8 @@ class Results:
     def _finish(self, session: pytest.Session) -> None:
         run, settings = self._run, self._settings
         self._add_session(self._own_payload())
+        with self._faults.contained("memory"):
+            self._add_memory()
         run.guarded = len(self._guarded_tests)
         ended_well = session.exitstatus in _RAN_TO_ITS_END and not (self._interrupted or run.crashed_workers)
         run.complete = ended_well and self._ran_every_test(session)
@@ -182,6 +190,16 @@ class Results:
         fails = (settings.strict and bool(run.stale or run.faults)) or settings.update_failed(run.faults)
         if session.exitstatus == pytest.ExitCode.OK and (fails or any(map(self._policy.fails, run.findings))):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _add_memory(self) -> None:
+        """Last of all, because one cause may add up over xdist's workers."""
+        if self._run.crashed_workers and self._watcher.mailbox:
+            self._memory += causes_so_far(self._watcher.mailbox)
+        if self._memory:
+            from pytest_torchguard.memory.notes import to_notes
+
+            ruled = [under_rules(note, self._settings.rules()) for note in to_notes(self._memory, self._settings)]
+            self._unshown += filter(self._policy.fails, self._add_findings(self._policy.conclude(ruled)))
 
     def _ran_every_test(self, session: pytest.Session) -> bool:
         if self._config.getoption("setuponly", False):

@@ -14,7 +14,7 @@ import pytest
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.exit.recorder import EvidenceCollector, install_exit_hooks
 from pytest_torchguard.exit.records import ExitManifest, FinishedRun
-from pytest_torchguard.model import Finding, Run
+from pytest_torchguard.model import Finding, Run, Sample
 from pytest_torchguard.plugin.internals import extend_worker_exit_time
 from pytest_torchguard.plugin.invocation import files_of, run_info
 from pytest_torchguard.plugin.own_stacks import OwnStacks
@@ -125,6 +125,10 @@ class WatcherLink:
     def send_finding(self, finding: Finding) -> None:
         """The watcher needs it only if this process dies before `send_run`."""
         self._post("findings", finding)
+
+    def send_sample(self, sample: Sample) -> None:
+        """As with `send_finding`."""
+        self._post("samples", sample)
 
     def send_faults(self, faults: Faults) -> None:
         """As with `send_finding`."""

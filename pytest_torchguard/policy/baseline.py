@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import in_bytes
+from pytest_torchguard.model import function_key, in_bytes
 from pytest_torchguard.policy.entries import (
     ANY_COUNT,
     ANYONE,
@@ -20,7 +20,6 @@ from pytest_torchguard.policy.entries import (
     THROUGH,
     Entry,
     Item,
-    function_key,
     named_stack,
 )
 from pytest_torchguard.policy.rules import LONGEST_LINE, BadInput, did_you_mean, quoted

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner, without_group
+from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner, function_key, without_group
 
 ANYONE = "*"
 NO_FILE = "-"
@@ -153,12 +153,6 @@ def case_key(owner: str) -> str:
     file, separator, name = without_group(owner).partition("::")
     function, bracket, parameters = name.partition("[")
     return file + separator + function + bracket + masked(parameters)
-
-
-def function_key(owner: str) -> str:
-    """An owner's name without its parameter ids, and without the group that xdist may append."""
-    file, separator, name = owner.partition("::")
-    return file + separator + name.partition("[")[0].partition("@")[0]
 
 
 def _stack(finding: Finding) -> tuple[Frame, ...]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import Finding, function_key
 from pytest_torchguard.policy.baseline import Baseline
-from pytest_torchguard.policy.entries import ANYONE, UNCOUNTED, Entry, case_key, function_key, items_of
+from pytest_torchguard.policy.entries import ANYONE, UNCOUNTED, Entry, case_key, items_of
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.shared_baseline import stale_in_every_rank, updating
 from pytest_torchguard.policy.updating import update

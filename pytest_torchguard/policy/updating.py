@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import function_key
 from pytest_torchguard.policy.acceptance import unaccepted
 from pytest_torchguard.policy.baseline import Baseline
-from pytest_torchguard.policy.entries import ANY_COUNT, ANYONE, KEPT_BY, UNCOUNTED, Entry, Item, case_key, function_key
+from pytest_torchguard.policy.entries import ANY_COUNT, ANYONE, KEPT_BY, UNCOUNTED, Entry, Item, case_key
 
 #: A longer parameter id would make a line that can't be read again.
 _LONGEST_OWNER = 1000

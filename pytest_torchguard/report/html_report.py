@@ -1,12 +1,13 @@
 """The HTML report: one file that draws its data with no library and no network."""
 
+import collections
 import json
 from pathlib import Path
 from typing import Any
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Run
+from pytest_torchguard.model import Finding, Level, Run, Sample, function_key
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import headline, message
 from pytest_torchguard.report.summary import totals
@@ -14,16 +15,31 @@ from pytest_torchguard.report.summary import totals
 _SERIES = {kind.name: kind.timeline_title for kind in KINDS.values() if kind.timeline_title}
 
 
+def _without_a_sample(findings: list[Finding], samples: list[Sample]) -> dict[int, list[int]]:
+    """What was found only at the end of the run goes on the sample of its test, or of its function's last case."""
+    placed = {identity for sample in samples for identity in sample.findings}
+    last = {name: number for number, each in enumerate(samples) for name in (each.test, function_key(each.test))}
+    indexes = collections.defaultdict(list)
+    for index, finding in enumerate(findings):
+        if finding.identity not in placed and finding.owner.name in last:
+            indexes[last[finding.owner.name]].append(index)
+    return indexes
+
+
 def render(run: Run, settings: Settings) -> str:
     shown = [*run.findings, *run.notes]
     indexes = {finding.identity: index for index, finding in enumerate(shown)}
     workers: dict[str, dict[str, Any]] = {}
-    for sample in run.samples:
-        worker = workers.setdefault(sample.worker, {"tests": [], "levels": {}, "steps": {}})
-        if own := [indexes[identity] for identity in sample.findings if identity in indexes]:
+    at_the_end = _without_a_sample(shown, run.samples)
+    for number, sample in enumerate(run.samples):
+        worker = workers.setdefault(sample.worker, {"tests": [], "levels": {}, "reserved": {}, "steps": {}})
+        if own := [indexes[identity] for identity in sample.findings if identity in indexes] + at_the_end[number]:
             worker["steps"][len(worker["tests"])] = own
         for kind in _SERIES:
-            worker["levels"].setdefault(kind, []).append(sample.levels.get(kind, 0))
+            level = sample.levels.get(kind, Level(0))
+            worker["levels"].setdefault(kind, []).append(level.used)
+            if level.reserved or kind in worker["reserved"]:
+                worker["reserved"].setdefault(kind, [0] * len(worker["tests"])).append(level.reserved)
         worker["tests"].append(masked(sample.test))
     data = {
         "totals": f"{totals(run, settings)}; exit {run.exit}",

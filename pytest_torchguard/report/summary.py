@@ -5,14 +5,13 @@ import textwrap
 from collections.abc import Iterator
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Run, counted, first_few, in_bytes, printable
+from pytest_torchguard.model import Fault, Finding, Run, counted, first_few, printable
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import by_object, message
 
 _GROUPS_SHOWN = 10
 _MESSAGES_SHOWN = 3
 _SUMMARY_WIDTH = 90
-_MEMORY_OWNERS_SHOWN = 5
 
 
 def by_origin(findings: list[Finding]) -> list[list[Finding]]:
@@ -105,18 +104,6 @@ def fault_lines(faults: dict[str, Fault], settings: Settings) -> Iterator[str]:
             yield from (printable(f"    {line}") for line in fault.traceback.splitlines())
     if not settings.verbose and any(fault.traceback for fault in faults.values()):
         yield "torchguard: -v shows each fault's traceback, for a bug report"
-
-
-def most_memory(run: Run) -> Iterator[str]:
-    """When memory runs out, the test that is running is often not the one that took it."""
-    sizes: collections.Counter[str] = collections.Counter()
-    for finding in run.notes + run.findings:
-        if finding.kind == "memory" and finding.size:
-            sizes[finding.owner.name] += finding.size
-    if sizes:
-        yield "torchguard: these had left the most memory:"
-    for owner, size in sizes.most_common(_MEMORY_OWNERS_SHOWN):
-        yield printable(f"{in_bytes(size):>12}  {owner}")
 
 
 def summary(run: Run, settings: Settings) -> Iterator[str]:

@@ -23,6 +23,22 @@ class ProcessInfo(NamedTuple):
     session: int = 0
 
 
+class Sizes(NamedTuple):
+    """Of this process, in bytes."""
+
+    #: What it has in RAM, without files and shared memory where the system tells them apart.
+    resident: int
+    #: The total of `Backend.mappings`, at a small part of their cost.
+    mapped: int = 0
+
+
+class Heap(NamedTuple):
+    """What `malloc` has, in bytes. Each is 0 where it does not tell."""
+
+    used: int = 0
+    free: int = 0
+
+
 class SpareDescriptor:
     """Kept so that the plugin can still open a file after a test has used up every descriptor."""
 
@@ -82,11 +98,13 @@ class Backend(Protocol):
     def unmapped_segments(self, prefixes: tuple[str, ...]) -> list[str]:
         """The paths of the shared memory files with these prefixes that this process has not mapped."""
 
-    def resident_size(self) -> int:
-        """How many bytes of this process are in RAM."""
+    def sizes(self) -> Sizes: ...
 
-    def mapped_size(self) -> int:
-        """The total of `mappings`, in bytes, at a small part of their cost."""
+    def heap(self) -> Heap:
+        """It takes longer the more free blocks there are."""
+
+    def trim_heap(self) -> None:
+        """Give the pages of `Heap.free` back to the system."""
 
     def mappings(self) -> set[bytes]:
         """This process's address ranges, as lines of /proc/self/maps. Empty if the system does not tell."""

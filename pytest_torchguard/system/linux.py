@@ -7,8 +7,9 @@ import sys
 import time
 from typing import Any
 
-from pytest_torchguard.system.backend import ProcessInfo, SpareDescriptor, is_running
+from pytest_torchguard.system.backend import ProcessInfo, Sizes, SpareDescriptor, is_running
 from pytest_torchguard.system.faults import IgnoreOSError
+from pytest_torchguard.system.malloc import Malloc
 from pytest_torchguard.system.unmocked import OwnDescriptor, exists, read_file, unmocked, wait_until
 
 FD_FOLDER = "/proc/self/fd"
@@ -32,6 +33,8 @@ class Linux:
         self._children = OwnDescriptor(self._children_file)
         self.spare = SpareDescriptor(FD_FOLDER)
         self._sizes = OwnDescriptor(_SIZES_FILE)
+        malloc = Malloc()
+        self.heap, self.trim_heap = malloc.heap, malloc.trim
         self._read = self.spare.lend_to
         self._processes_in = functools.lru_cache(self._without_threads)  # most polls find what the last has found
         #: False once a test has closed our descriptors. Their numbers may then stand for other files.
@@ -120,18 +123,15 @@ class Linux:
         tick = int(unmocked.clock_gettime(self._clock) * self._ticks)
         return tick, tick + 1
 
-    def _size(self, column: int) -> int:
+    def sizes(self) -> Sizes:
         try:
-            line = unmocked.pread(self._sizes.fd, 128, 0) if self._intact else b""
-            return int(line.split()[column]) * self._page_size
-        except (OSError, ValueError, IndexError):  # a test has closed it
-            return int(self._read(read_file, _SIZES_FILE).split()[column]) * self._page_size
+            return self._sizes_in(unmocked.pread(self._sizes.fd, 128, 0) if self._intact else b"")
+        except (OSError, ValueError):  # a test has closed it
+            return self._sizes_in(self._read(read_file, _SIZES_FILE))
 
-    def mapped_size(self) -> int:
-        return self._size(0)
-
-    def resident_size(self) -> int:
-        return self._size(1)
+    def _sizes_in(self, line: bytes) -> Sizes:
+        mapped, resident, shared, _ = line.split(maxsplit=3)
+        return Sizes((int(resident) - int(shared)) * self._page_size, int(mapped) * self._page_size)
 
     def mappings(self) -> set[bytes]:
         return set(self._read(read_file, "/proc/self/maps").split(b"\n")[:-1])

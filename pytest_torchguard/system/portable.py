@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from pytest_torchguard.system.backend import UNNAMED_SEGMENT, ProcessInfo, SpareDescriptor
+from pytest_torchguard.system.backend import UNNAMED_SEGMENT, Heap, ProcessInfo, Sizes, SpareDescriptor
 from pytest_torchguard.system.faults import IgnoreOSError
 from pytest_torchguard.system.process_tree import UNANSWERED, command_line
 from pytest_torchguard.system.unmocked import file_identity, unmocked
@@ -22,11 +22,12 @@ _MACOS_LONGEST_PATH = 1024
 
 
 class Portable:
-    blind_spots = "orphans, prefetched batch files, host memory" + (", MPS memory" if sys.platform == "darwin" else "")
+    blind_spots = "orphans, prefetched batch files, mapped files" + (", MPS memory" if sys.platform == "darwin" else "")
 
     def __init__(self) -> None:
         self._process_type = psutil.Process  # kept, because a test may replace it
         self._me = psutil.Process()
+        self._heap_info = getattr(psutil, "heap_info", None)  # from 7.2 on
         self._started = self._me.create_time()
         self._children: list[psutil.Process] = []
         self._must_look = True
@@ -120,11 +121,14 @@ class Portable:
         now = unmocked.time()
         return now - margin, now + margin
 
-    def resident_size(self) -> int:
-        return self._me.memory_info().rss
+    def sizes(self) -> Sizes:
+        return Sizes(self._me.memory_info().rss)
 
-    def mapped_size(self) -> int:
-        return 0
+    def heap(self) -> Heap:
+        return Heap(sum(self._heap_info())) if self._heap_info else Heap()
+
+    def trim_heap(self) -> None:
+        pass  # psutil does not tell when there is anything to give back
 
     def mappings(self) -> set[bytes]:
         return set()

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from pytest_torchguard.system.backend import ProcessInfo
+from pytest_torchguard.system.backend import Heap, ProcessInfo, Sizes
 from pytest_torchguard.system.portable import Portable, numbers_in_use
 
 # Not the shared `ctypes.windll`, whose signatures others may set.
@@ -30,7 +30,7 @@ _LONGEST_PATH = 32_768
 
 
 class Windows(Portable):
-    blind_spots = "most files, pipes and sockets of native code, host memory"
+    blind_spots = "most files, pipes and sockets of native code, mapped files"
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,6 +40,13 @@ class Windows(Portable):
     def close(self) -> None:
         super().close()
         self._noted.clear()
+
+    def sizes(self) -> Sizes:
+        return Sizes(self._me.memory_info().private)  # not the working set, which Windows trims
+
+    def heap(self) -> Heap:
+        # `heap_info` walks the heap without its lock, while native threads use it (psutil psutil/arch/windows/heap.c).
+        return Heap()
 
     def count_descriptors(self) -> int:
         return len(self.descriptors())

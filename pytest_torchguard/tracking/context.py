@@ -90,6 +90,8 @@ class TrackerContext:
         self.add = self.added.append
         #: Each is called once, before the tests' own code runs again after a check.
         self.after_check: list[Callable[[], None]] = []
+        #: Each is entered around a full collection of ours, which may free more than the leak that it is for.
+        self.around_collections: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
         #: Run when tracking stops.
         self.cleanups = contextlib.ExitStack()
         self.cleanups.callback(self.system.close)

@@ -37,6 +37,10 @@ class Tracker:
         """The live total for the timeline. Only asked if the kind has a `timeline_title`."""
         return 0
 
+    def reserved(self) -> int:
+        """What the process has taken from the system for that total, if the timeline is to show that too."""
+        return 0
+
 
 class Kind(NamedTuple):
     name: str

@@ -9,13 +9,15 @@ from dataclasses import replace
 
 from pytest_torchguard.exit.records import FinishedRun, when_it_ended
 from pytest_torchguard.exit.symptoms import parse_dump
-from pytest_torchguard.model import Fault, JUnitFile, Run, TestRecord, counted, ending, is_crash, printable
+from pytest_torchguard.memory.notes import to_notes
+from pytest_torchguard.memory.progress import causes_so_far, most_memory
+from pytest_torchguard.model import Fault, JUnitFile, Run, TestRecord, counted, ending, is_crash, printable, under_rules
 from pytest_torchguard.policy.settings import RunInfo, Settings
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.junit import has_been_written, write_junit
 from pytest_torchguard.report.message import titled_messages
-from pytest_torchguard.report.summary import fault_lines, most_memory, summary
+from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
@@ -71,7 +73,7 @@ class CutShortReport:
         info: RunInfo = self._mailbox.last("info")
         settings, faults = info.settings, Faults()
         run, tests = _run_so_far(self._mailbox), list(self._mailbox.tests().values())
-        evidence = [*(self._stack_lines(settings) if with_stacks else ()), *most_memory(run)]
+        evidence = [*(self._stack_lines(settings) if with_stacks else ()), *most_memory(self._mailbox)]
         with faults.contained("the JUnit report"):
             if (junit := self._our_junit or info.junit) and not has_been_written(junit):
                 _write_junit(junit, tests, is_red, how, evidence)
@@ -112,6 +114,9 @@ def _run_so_far(mailbox: Mailbox) -> Run:
     run = Run(guarded=sum(test.guarded for test in mailbox.tests().values()), faults=mailbox.last("faults") or {})
     for finding in mailbox.read("findings"):
         run.add(finding)
+    run.samples, settings = mailbox.read("samples"), mailbox.last("info").settings
+    for note in (under_rules(each, settings.rules()) for each in to_notes(causes_so_far(mailbox), settings)):
+        run.add(note)
     if not mailbox.is_whole():
         run.faults["a part of this report"] = Fault(RECORDS_LOST)
     return run

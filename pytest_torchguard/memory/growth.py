@@ -1,0 +1,144 @@
+"""When to search for what the tests have kept, and what that has shown.
+
+There are three searches, and each runs only if those before it leave more than the threshold unexplained:
+
+    the project's globals, parameters and fixtures    once for each test function that has kept that much
+    the garbage                                       a few times
+    the globals of every other module                 once, at the end
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+
+from pytest_torchguard.blame import garbage
+from pytest_torchguard.heap import roots
+from pytest_torchguard.heap.roots import Root
+from pytest_torchguard.memory.causes import Cause
+from pytest_torchguard.memory.counting import Counting
+from pytest_torchguard.memory.cycles import Cycles
+from pytest_torchguard.memory.holders import Holders, Place
+from pytest_torchguard.memory.mappings import Mapping
+from pytest_torchguard.memory.totals import Gain
+from pytest_torchguard.memory.unheld import unheld
+from pytest_torchguard.model import SESSION
+from pytest_torchguard.tracking.context import TrackerContext
+
+#: In mid-run, functions get searches of their own until this many objects have been visited.
+_MOST_VISITED = 500_000
+#: How many times larger the run's total must become before it is searched for again.
+_NEXT_SEARCH = 4
+_HOLD_NOTHING = frozenset(map(id, (ModuleType, int, float, bool, type(None))))
+
+
+class Growth:
+    def __init__(self, context: TrackerContext, of_runner: Callable[[], list[Place]]) -> None:
+        """`of_runner` gives the places that only the test runner knows."""
+        self._context = context
+        self._of_runner = of_runner
+        self._threshold = context.options.size_threshold
+        self._next_total = max(1, self._threshold)
+        self.counting = Counting(context)
+        self._totals = self.counting.totals
+        self.holders = Holders(self._totals, self.counting.mappings, self._threshold)
+        self._cycles = Cycles(self.counting, context)
+        self._searched: set[str] = set()
+        #: The most that the allocator has kept free, beyond what it had before the tests.
+        self._most_free = 0
+        self._look()
+
+    def after_test(self) -> None:
+        counting = self.counting
+        counting.end_test()
+        free = counting.last.free - counting.first.free
+        self._most_free = max(self._most_free, free)
+        if free > self._threshold and self._context.options.cleanup:
+            counting.trim()
+
+    def is_due(self, function: str) -> bool:
+        return self._totals.all_unexplained > self._next_total or self._is_due_by_itself(function)
+
+    def _is_due_by_itself(self, function: str) -> bool:
+        is_large = self._totals.unexplained[function] > self._threshold
+        return is_large and function not in self._searched and self.holders.visited < _MOST_VISITED
+
+    def search_after(self, function: str) -> None:
+        """In mid-run, while it is still clear which tests have filled which holder, and the garbage is still there."""
+        self._collect_young()
+        if not self.is_due(function):
+            return
+        if self._is_due_by_itself(function):
+            self._searched.add(function)
+            function_or_run = function
+        else:
+            self._next_total, function_or_run = self._next_total * _NEXT_SEARCH, None
+        self._look()
+        if self._is_much_left(function_or_run) and self._cycles.may_search:
+            self._cycles.search()
+        while self._totals.all_unexplained > self._next_total:
+            self._next_total *= _NEXT_SEARCH
+
+    def search_in_full(self, gain: Gain | None = None) -> None:
+        """For what this one owner has kept, or else all of them."""
+        self._collect_young()
+        if not self.has_kept_much(gain):
+            return
+        self._look()
+        if self._is_anything_left(gain):
+            self._cycles.search()
+        if self._is_anything_left(gain):
+            sources = self._context.sources
+            others = _one_each([*roots.library_globals(sources), *roots.platform_globals(sources)])
+            self._look([place._replace(sort="library") for place in others])
+
+    def has_kept_much(self, gain: Gain | None = None) -> bool:
+        self.counting.count(exactly=True)
+        kept = gain.size if gain else sum(each.size for each in self._totals.gains.values() if each.can_leak)
+        return kept > self._threshold or any(self._mapped_by(gain))
+
+    def _mapped_by(self, gain: Gain | None) -> Iterator[Mapping]:
+        return (each for each in self.counting.mappings.not_open() if gain is None or each.owner == gain.owner)
+
+    def _is_much_left(self, function: str | None) -> bool:
+        return (self._totals.unexplained[function] if function else self._totals.all_unexplained) > self._threshold
+
+    def _is_anything_left(self, gain: Gain | None) -> bool:
+        is_much = gain.unexplained > self._threshold if gain else self._is_much_left(None)
+        return is_much or any(each not in self.holders.mapped for each in self._mapped_by(gain))
+
+    def _collect_young(self) -> None:
+        """Python would soon do that too, so what it frees is no cause."""
+        garbage.collect(garbage.YOUNG, self._context)
+        self.counting.count(exactly=True)
+
+    def _look(self, others: Sequence[Place] = ()) -> None:
+        self.counting.count(exactly=True)
+        sources = self._context.sources
+        found = [*roots.user_globals(sources), *roots.thread_locals(sources), *roots.own_locals(sources)]
+        self.holders.look([*_one_each(found), *self._of_runner(), *others])
+        self.counting.skip()
+
+    def found(self) -> Iterator[Cause]:
+        """The holders and cycles that the searches so far have named."""
+        for holder in self.holders.known.values():
+            if holder.is_meant or holder.is_full or not (holder.path and holder.shares):
+                continue
+            if holder.drops_items and max(holder.shares.values()) <= self._threshold:
+                continue
+            shares = self._totals.without_warm_ups(holder.shares, self._threshold)
+            names = tuple(sort for sort, size in holder.grown.most_common() if size >= holder.grown.total() / 4)
+            sizes = {gain.owner: size for gain, size in shares.items()}
+            yield Cause("held", holder.key, sizes, names, holder.path.text, holder.path.cache)
+        for mapping in self._mapped_by(None):
+            if path := self.holders.mapped.get(mapping):
+                size, name = mapping.end - mapping.start, mapping.path.removesuffix(" (deleted)")
+                yield Cause("mapped", mapping.path, {mapping.owner: size}, (name,), path.text, path.cache)
+        yield from self._cycles.found()
+        yield Cause("free", "", {SESSION: self._most_free}, ("allocator",))
+
+    def not_found(self) -> Iterator[Cause]:
+        """Only after `search_in_full`."""
+        return unheld(self._totals, list(self.holders.known.values()), self._threshold)
+
+
+def _one_each(found: list[Root]) -> list[Place]:
+    return [Place(root.name, [root]) for root in found if id(type(root.value)) not in _HOLD_NOTHING]

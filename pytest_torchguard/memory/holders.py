@@ -1,0 +1,170 @@
+"""What has each holder gained since the last look, and through which tests?"""
+
+import collections
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from pytest_torchguard.heap.handles import is_a
+from pytest_torchguard.heap.paths import LRU_CACHE, ReferencePath, follow, reference_path
+from pytest_torchguard.heap.roots import Root
+from pytest_torchguard.heap.sizes import Measured, Sizes
+from pytest_torchguard.memory.mappings import Mapping, Mappings
+from pytest_torchguard.memory.totals import Gain, Totals
+
+#: In bytes. Most globals are smaller, and are not remembered.
+_SMALL = 4096
+
+_Shares = collections.Counter[Gain]
+
+
+class Place(NamedTuple):
+    """A global, or all that one test function has of one sort, such as its parameters."""
+
+    key: str
+    roots: list[Root]
+    #: If set, only this function's tests can have filled it.
+    function: str = ""
+    #: "meant" is for what is meant to hold memory, as a fixture is. A "library" was not measured before the tests.
+    sort: Literal["project", "meant", "library"] = "project"
+
+
+@dataclass(eq=False)
+class Holder:
+    """It keeps no object of the tests."""
+
+    key: str
+    is_meant: bool = False
+    sizes: collections.Counter[str] = field(default_factory=collections.Counter)
+    opaque_count: float = 0
+    shares: _Shares = field(default_factory=collections.Counter)
+    #: What sorts of object those shares are in, and the path to the largest.
+    grown: collections.Counter[str] = field(default_factory=collections.Counter)
+    path: ReferencePath | None = None
+    #: The id of the last object on that path that is no string or bytes, which no walk looks for.
+    handle: int = 0
+    #: Whether that path leads through a cache that has reached its limit.
+    is_full: bool = False
+    #: The ids of the largest container on that path and of its oldest item, and whether it has dropped such an item.
+    oldest: tuple[int, int] = (0, 0)
+    drops_items: bool = False
+    #: The path to an object that does not tell its size, and the tests that grew while it gained such objects.
+    opaque_path: ReferencePath | None = None
+    suspects: set[Gain] = field(default_factory=set)
+
+
+class _Found(NamedTuple):
+    """A place as a look has found it."""
+
+    place: Place
+    measured: Measured
+    walk: Sizes
+
+    def path_to(self, item: object) -> ReferencePath:
+        chain = self.walk.chain_to(item)
+        return reference_path(next(root.name for root in self.place.roots if root.value is chain[0]), follow(chain))
+
+
+class Holders:
+    def __init__(self, totals: Totals, mappings: Mappings, threshold: int) -> None:
+        self._totals = totals
+        self._mappings = mappings
+        self._threshold = threshold
+        self._large: frozenset[Hashable] = frozenset()
+        self.known: dict[str, Holder] = {}
+        #: The path to a tensor or an array in each mapping that had one at the last look.
+        self.mapped: dict[Mapping, ReferencePath] = {}
+        #: How many objects all looks have visited.
+        self.visited = 0
+
+    def look(self, places: list[Place]) -> None:
+        """The first look finds no gains to share out, and so only notes what is there before the tests."""
+        modules = {root.module for place in places for root in place.roots}
+        walk = Sizes(modules.__contains__, self._large, self._mappings.finder())
+        found, self.mapped = dict[Holder, _Found](), {}
+        for place in places:
+            now = _Found(place, walk.measure(root.value for root in place.roots), walk)
+            for mapping, item in now.measured.mapped.items() if place.sort != "meant" else ():
+                self.mapped.setdefault(mapping, now.path_to(item))
+            if self._counts(place, now.measured):
+                found[self.known.setdefault(place.key, Holder(place.key, place.sort == "meant"))] = now
+        self._share_out(found)
+        self.known = {holder.key: holder for holder in found}
+        self._large, self.visited = frozenset(walk.large), self.visited + walk.visited
+
+    def _share_out(self, found: dict[Holder, _Found]) -> None:
+        totals, released = self._totals, _Shares()
+        changes = {holder: -holder.sizes.total() for holder in self.known.values()}
+        changes |= {holder: changes[holder] + now.measured.sizes.total() for holder, now in found.items()}
+        for holder in (holder for holder, change in changes.items() if change < 0):
+            released += self._release(holder, -changes[holder])
+        # What one holder has let go of may have passed to another.
+        recent, totals.recent = list(totals.recent | dict.fromkeys(released)), {}
+        candidates = collections.defaultdict(list, {"": recent})
+        for gain in recent:
+            candidates[gain.function].append(gain)
+        for holder in sorted(found, key=lambda holder: (not found[holder].place.function, -changes[holder])):
+            place = found[holder].place
+            gains = totals.gains.values() if place.sort == "library" else candidates[place.function]
+            shares = totals.explain(changes[holder], gains, holder.shares) if changes[holder] >= _SMALL else {}
+            _add(holder, shares, found[holder])
+        for gain, size in released.items():
+            totals.change(gain, size=-min(size, gain.unexplained))
+        for holder, now in found.items():
+            if now.place.sort == "project" and now.measured.opaque_count > holder.opaque_count:
+                self._suspect(holder, candidates[now.place.function], now)
+            holder.sizes, holder.opaque_count = now.measured.sizes, now.measured.opaque_count
+
+    def _counts(self, place: Place, measured: Measured) -> bool:
+        size = measured.sizes.total()
+        if place.sort == "library" and place.key not in self.known:  # it may always have been that large
+            return self._threshold / 2 <= size <= 1.25 * self._totals.all_unexplained
+        return size >= _SMALL or measured.opaque_count > 0
+
+    def _release(self, holder: Holder, size: int) -> _Shares:
+        """Take it off the holder's oldest shares."""
+        released = _Shares()
+        for gain, share in holder.shares.items():
+            released[gain] = min(share, size)
+            size -= released[gain]
+            self._totals.change(gain, explained=-released[gain])
+        holder.shares -= released
+        return +released
+
+    def _suspect(self, holder: Holder, gains: list[Gain], now: _Found) -> None:
+        """Only if it has gained about one such object for each test that grew, or more."""
+        grown = [gain for gain in gains if gain.owner.type == "test" and gain.unexplained > self._threshold / 100]
+        if grown and now.measured.opaque_count - holder.opaque_count >= len(grown) / 2:
+            holder.suspects.update(grown)
+            holder.opaque_path = now.path_to(now.measured.opaque)
+
+
+def _add(holder: Holder, shares: dict[Gain, int], now: _Found) -> None:
+    holder.shares.update(shares)
+    if not holder.shares or now.measured.largest is None:
+        return
+    chain = now.walk.chain_to(now.measured.largest)
+    if (oldest := _oldest(chain))[0] == holder.oldest[0]:
+        holder.drops_items |= oldest != holder.oldest
+    holder.is_full = any(map(_is_full, chain))
+    if shares:
+        holder.grown += now.measured.sizes - holder.sizes
+    if sum(shares.values()) >= holder.shares.total() / 10:  # a scrap must not change what the note shows
+        holder.path, holder.oldest = now.path_to(now.measured.largest), oldest
+        holder.handle = id(chain[-2] if chain[1:] and type(chain[-1]) in (str, bytes) else chain[-1])
+
+
+def _is_full(item: Any) -> bool:
+    if type(item) is LRU_CACHE:
+        return bool(item.cache_info().currsize == item.cache_info().maxsize)
+    return type(item) is collections.deque and len(item) == item.maxlen
+
+
+def _oldest(chain: list[Any]) -> tuple[int, int]:
+    containers = [
+        (cls.__len__(link), id(link), id(next(iter(items(link)), None)))
+        for link in chain
+        for cls, items in ((dict, dict.values), (list, list.__iter__))
+        if is_a(link, cls)
+    ]
+    return max(containers, default=(0, 0, 0))[1:]

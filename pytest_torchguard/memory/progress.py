@@ -1,0 +1,70 @@
+"""The records from which a killed process's memory is reported. The test that was running is seldom the cause."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pytest_torchguard.memory.causes import Cause
+from pytest_torchguard.model import in_bytes, printable
+from pytest_torchguard.system.log import Mailbox
+
+if TYPE_CHECKING:
+    from pytest_torchguard.memory.counting import Counting
+
+_TOTALS, _CAUSES, _FINISHED = "memory totals", "memory causes", "memory finished"
+#: In bytes. A smaller change is not posted.
+_STEP = 1 << 20
+_SHOWN = 5
+
+
+class ProgressWriter:
+    def __init__(self, mailbox: Mailbox | None, counting: "Counting") -> None:
+        self._mailbox = mailbox
+        self._counting = counting
+        self._posted = counting.last
+
+    def _post(self, name: str, record: object) -> None:
+        if self._mailbox:
+            with contextlib.suppress(OSError):  # the disk is full
+                self._mailbox.post(name, record)
+
+    def post_totals(self) -> None:
+        now, totals = self._counting.last, self._counting.totals
+        if max(abs(now.in_use - self._posted.in_use), abs(now.resident - self._posted.resident)) >= _STEP:
+            changed = {function: (totals.sizes[function], totals.cases[function]) for function in totals.changed}
+            self._post(_TOTALS, (now.in_use, now.resident, changed))
+            self._posted, totals.changed = now, set()
+
+    def post_causes(self, causes: list[Cause]) -> None:
+        self._post(_CAUSES, causes)
+
+    def finish(self) -> None:
+        self._post(_FINISHED, True)
+
+
+def _unfinished(mailbox: Mailbox) -> list[Mailbox]:
+    return [each for each in (mailbox, *mailbox.workers()) if not each.has(_FINISHED)]
+
+
+def causes_so_far(mailbox: Mailbox) -> list[Cause]:
+    """As of the last search in each process that has not come to its end."""
+    return [cause for each in _unfinished(mailbox) for cause in each.last(_CAUSES) or ()]
+
+
+def most_memory(mailbox: Mailbox) -> Iterator[str]:
+    """The test functions that had kept the most, in those processes."""
+    sizes, cases, in_use, resident = collections.Counter[str](), collections.Counter[str](), 0, 0
+    for records in filter(None, (each.read(_TOTALS) for each in _unfinished(mailbox))):
+        in_use, resident = in_use + records[-1][0], resident + records[-1][1]
+        for function, (size, count) in {
+            key: value for *_, changed in records for key, value in changed.items()
+        }.items():
+            sizes[function] += size
+            cases[function] += count
+    if resident:
+        kept = f"Finished tests had kept {in_bytes(sizes.total())}"
+        yield f"torchguard: {in_bytes(resident)} was in RAM, and {in_bytes(in_use)} was in use. {kept}."
+    for function, size in (each for each in sizes.most_common(_SHOWN) if each[1] >= max(1, sizes.total() / 100)):
+        rate = f" ({cases[function]} cases, {in_bytes(size / cases[function])} each)" if cases[function] > 1 else ""
+        yield printable(f"{in_bytes(size):>12}  {function}{rate}")

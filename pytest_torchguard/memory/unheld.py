@@ -1,0 +1,50 @@
+"""What is left once all holders have had their shares, and the garbage has gone."""
+
+import collections
+from collections.abc import Iterator
+
+from pytest_torchguard.memory.causes import Cause, Sort
+from pytest_torchguard.memory.holders import Holder
+from pytest_torchguard.memory.totals import Gain, Totals
+
+#: In bytes: a small Python object, with its part of the containers that hold it.
+_PYTHON_OBJECT = 150
+#: An allocator that keeps what was freed grows in a few tests. If this many grow, that is not the reason.
+_MANY_TESTS = 10
+
+
+def unheld(totals: Totals, holders: list[Holder], threshold: int) -> Iterator[Cause]:
+    """Each function that is over the threshold is judged by itself, and all the others together."""
+    groups = collections.defaultdict(list)
+    for gain in totals.gains.values():
+        if gain.owner.type == "test":
+            groups[gain.function if totals.unexplained[gain.function] > threshold else ""].append(gain)
+    suspects = {gain: holder for holder in holders for gain in holder.suspects}
+    for gains in groups.values():
+        shares, sort = totals.without_warm_ups(_outside_python(gains), threshold), _sort_of(gains)
+        by_cause: dict[tuple[str, Holder | None], dict[Gain, int]] = collections.defaultdict(dict)
+        for gain, size in shares.items():
+            by_cause[gain.function, suspects.get(gain)][gain] = size
+        for (function, holder), same in by_cause.items():
+            sizes = {gain.owner: size for gain, size in same.items()}
+            if holder and (path := holder.opaque_path):
+                yield Cause("likely", holder.key, sizes, ("object",), path.text, path.cache)
+            elif sort == "native":
+                yield Cause(sort, function, sizes, ("native",))
+            else:
+                yield Cause(sort, "", sizes, ("allocator",))
+
+
+def _outside_python(gains: list[Gain]) -> dict[Gain, int]:
+    """Small objects that no one holder has much of, such as pytest's reports, are not native code's doing."""
+    left = sum(gain.unexplained for gain in gains)
+    in_objects = max(0, sum(gain.objects for gain in gains)) * _PYTHON_OBJECT
+    native = min(left, sum(gain.in_use - gain.explained for gain in gains) - in_objects)
+    return {gain: gain.unexplained * native // left for gain in gains if gain.unexplained and native > 0}
+
+
+def _sort_of(gains: list[Gain]) -> Sort:
+    left = sum(gain.unexplained for gain in gains)
+    malloc_has_it = sum(gain.in_malloc - gain.explained for gain in gains) >= left / 2
+    in_a_few = sum(sorted(gain.unexplained for gain in gains)[-_MANY_TESTS:]) >= left / 2
+    return "native" if malloc_has_it or not in_a_few else "unknown"
