@@ -21,7 +21,7 @@ _MANY_OBJECTS, _MOST_OBJECTS = 20_000, 200_000
 #: An object of this many bytes is remembered, so that the next walk can tell it from a new one.
 _LARGE = 64 << 10
 #: About what torch allocates for a tensor or an autograd node, besides its data.
-_TORCH_OBJECT = 400
+_TORCH_OBJECT = 550
 # The shm tracker puts a subclass in its place.
 _MMAP = mmap.mmap.__mro__[-2]
 _PYTHONS_OWN = frozenset(id(each) for module in (builtins, types) for each in vars(module).values())
@@ -78,12 +78,15 @@ class Sizes:
         return len(self._met)
 
     def measure(self, roots: Iterable[object], enters: Callable[[object], bool] | None = None) -> Measured:
-        """It goes level by level. An item of a sample stands for many, unless a second reference leads to it."""
+        """It goes level by level. What an item of a sample leads to stands for many, unless another leads there too."""
         result, met, start, largest = Measured(), self._met, len(self._met), 0.0
-        weights = {id(root): 1.0 for root in roots if id(root) not in met and met.setdefault(id(root), (root, None))}
-        while weights:
-            level, weights = weights, {}
-            for key, weight in level.items():
+        # By id: for how many objects each stands, and the item of a sample because of which it does.
+        following = {
+            id(root): (1.0, 0) for root in roots if id(root) not in met and met.setdefault(id(root), (root, None))
+        }
+        while following and (enters or len(met) - start < _MOST_OBJECTS):
+            level, following = following, {}
+            for key, (weight, sampled) in level.items():
                 item = met[key][0]
                 plan = self._plans.get(id(type(item))) or self._plan(type(item))
                 size = plan.own_size(item) + (self._data_size(item, plan, weight, result) if plan.data else 0)
@@ -96,13 +99,13 @@ class Sizes:
                     result.opaque_count, result.opaque = result.opaque_count + weight, item
                 most = _MOST_ITEMS if len(met) - start < _MANY_OBJECTS else _FEWEST_ITEMS
                 for inner, share in _sample(list(plan.expand(item)), most):
-                    if id(inner) in weights:
-                        weights[id(inner)] = 1
-                    elif id(inner) not in met and (enters is None or enters(inner)):
-                        met[id(inner)], weights[id(inner)] = (inner, item), weight * share
-            if weights and len(met) - start > _MOST_OBJECTS and enters is None:
-                result.opaque_count, result.opaque = result.opaque_count + len(weights), met[next(iter(weights))][0]
-                break
+                    if (inner_key := id(inner)) not in met and (enters is None or enters(inner)):
+                        met[inner_key] = inner, item
+                        following[inner_key] = weight * share, inner_key if share > 1 else sampled
+                    elif inner_key in following and following[inner_key][1] != sampled:
+                        following[inner_key] = 1, 0
+        if following:  # what the walk has given up on is of unknown size too
+            result.opaque_count, result.opaque = result.opaque_count + len(following), met[next(iter(following))][0]
         return result
 
     def _data_size(self, item: object, plan: _Plan, weight: float, result: Measured) -> int:

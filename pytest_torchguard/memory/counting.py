@@ -36,7 +36,8 @@ class Counting:
         if self._since is not None:
             self.count()
         # The cases of a function may add up to a lot, and none of that may pass for another function's.
-        if self._waiting and self.running.case and gain.owner.type == "test" and gain.function != self.running.function:
+        has_cases = len(self.totals.cases[self.running.function]) > 1
+        if self._waiting and has_cases and gain.owner.type == "test" and gain.function != self.running.function:
             self._read()
         self.running, self._since = gain, unmocked.monotonic()
 

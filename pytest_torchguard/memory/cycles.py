@@ -12,7 +12,7 @@ from pytest_torchguard.heap.paths import follow, reference_path
 from pytest_torchguard.heap.sizes import Sizes
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.memory.counting import Counting
-from pytest_torchguard.memory.totals import Gain
+from pytest_torchguard.memory.totals import Shares
 from pytest_torchguard.tracking.context import TrackerContext
 
 #: In mid-run.
@@ -26,8 +26,8 @@ class Cycles:
         self._counting = counting
         self._context = context
         self._threshold = context.options.size_threshold
-        self._named: dict[str, collections.Counter[Gain]] = collections.defaultdict(collections.Counter)
-        self._unnamed: collections.Counter[Gain] = collections.Counter()
+        self._named: dict[str, Shares] = collections.defaultdict(Shares)
+        self._unnamed = Shares()
         self._searches = 0
         self._is_asked = False
         context.around_collections.append(self._around_collection)
@@ -56,16 +56,15 @@ class Cycles:
         return _largest_cycle()
 
     def _after(self, cycle: str) -> None:
-        known = {gain.function: name for name, shares in self._named.items() for gain in shares}
-        for gain, size in self._counting.totals.give_back(self._counting.skip(), was_garbage=True).items():
-            if gain.owner.type != "test":
-                continue
-            if cycle or gain.function in known:
-                self._named[cycle or known[gain.function]][gain] += size
-            elif size > self._threshold / 100:  # every test leaves a little garbage
+        totals = self._counting.totals
+        freed = totals.take_garbage(self._counting.skip())
+        for gain, size in totals.give_back(freed, unexplained_only=True).items():
+            # Every test leaves a little garbage, and any other growth of its function is no cycle's.
+            if gain.owner.type == "test" and size > max(self._threshold / 1000, totals.unexplained[gain.function] / 10):
                 self._unnamed[gain] += size
         if cycle:
-            self._named[cycle] += self._unnamed
+            self._named[cycle].update(self._unnamed)
+            totals.garbage |= dict.fromkeys((gain.function for gain in self._unnamed), self._named[cycle])
             self._unnamed.clear()
 
     def found(self) -> Iterator[Cause]:

@@ -83,8 +83,10 @@ class Growth:
         if not self.has_kept_much(gain):
             return
         self._look()
-        if self._is_anything_left(gain):
+        if self._is_much_left_of(gain):
             self._cycles.search()
+        elif self._is_anything_left(gain):
+            garbage.collect(garbage.FULL, self._context)
         if self._is_anything_left(gain):
             sources = self._context.sources
             others = _one_each([*roots.library_globals(sources), *roots.platform_globals(sources)])
@@ -101,9 +103,11 @@ class Growth:
     def _is_much_left(self, function: str | None) -> bool:
         return (self._totals.unexplained[function] if function else self._totals.all_unexplained) > self._threshold
 
+    def _is_much_left_of(self, gain: Gain | None) -> bool:
+        return gain.unexplained > self._threshold if gain else self._is_much_left(None)
+
     def _is_anything_left(self, gain: Gain | None) -> bool:
-        is_much = gain.unexplained > self._threshold if gain else self._is_much_left(None)
-        return is_much or any(each not in self.holders.mapped for each in self._mapped_by(gain))
+        return self._is_much_left_of(gain) or any(each not in self.holders.mapped for each in self._mapped_by(gain))
 
     def _collect_young(self) -> None:
         """Python would soon do that too, so what it frees is no cause."""
@@ -124,9 +128,8 @@ class Growth:
                 continue
             if holder.drops_items and max(holder.shares.values()) <= self._threshold:
                 continue
-            shares = self._totals.without_warm_ups(holder.shares, self._threshold)
             names = tuple(sort for sort, size in holder.grown.most_common() if size >= holder.grown.total() / 4)
-            sizes = {gain.owner: size for gain, size in shares.items()}
+            sizes = self._totals.lasting(holder.shares, self._threshold)
             yield Cause("held", holder.key, sizes, names, holder.path.text, holder.path.cache)
         for mapping in self._mapped_by(None):
             if path := self.holders.mapped.get(mapping):

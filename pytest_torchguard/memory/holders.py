@@ -10,12 +10,10 @@ from pytest_torchguard.heap.paths import LRU_CACHE, ReferencePath, follow, refer
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.sizes import Measured, Sizes
 from pytest_torchguard.memory.mappings import Mapping, Mappings
-from pytest_torchguard.memory.totals import Gain, Totals
+from pytest_torchguard.memory.totals import Gain, Shares, Totals
 
 #: In bytes. Most globals are smaller, and are not remembered.
 _SMALL = 4096
-
-_Shares = collections.Counter[Gain]
 
 
 class Place(NamedTuple):
@@ -37,7 +35,7 @@ class Holder:
     is_meant: bool = False
     sizes: collections.Counter[str] = field(default_factory=collections.Counter)
     opaque_count: float = 0
-    shares: _Shares = field(default_factory=collections.Counter)
+    shares: Shares = field(default_factory=collections.Counter)
     #: What sorts of object those shares are in, and the path to the largest.
     grown: collections.Counter[str] = field(default_factory=collections.Counter)
     path: ReferencePath | None = None
@@ -93,13 +91,13 @@ class Holders:
         self._large, self.visited = frozenset(walk.large), self.visited + walk.visited
 
     def _share_out(self, found: dict[Holder, _Found]) -> None:
-        totals, released = self._totals, _Shares()
+        totals, released = self._totals, Shares()
         changes = {holder: -holder.sizes.total() for holder in self.known.values()}
         changes |= {holder: changes[holder] + now.measured.sizes.total() for holder, now in found.items()}
         for holder in (holder for holder, change in changes.items() if change < 0):
             released += self._release(holder, -changes[holder])
         # What one holder has let go of may have passed to another.
-        recent, totals.recent = list(totals.recent | dict.fromkeys(released)), {}
+        recent = list(totals.risen | dict.fromkeys(released))
         candidates = collections.defaultdict(list, {"": recent})
         for gain in recent:
             candidates[gain.function].append(gain)
@@ -110,6 +108,7 @@ class Holders:
             _add(holder, shares, found[holder])
         for gain, size in released.items():
             totals.change(gain, size=-min(size, gain.unexplained))
+        totals.risen = {}
         for holder, now in found.items():
             if now.place.sort == "project" and now.measured.opaque_count > holder.opaque_count:
                 self._suspect(holder, candidates[now.place.function], now)
@@ -121,9 +120,9 @@ class Holders:
             return self._threshold / 2 <= size <= 1.25 * self._totals.all_unexplained
         return size >= _SMALL or measured.opaque_count > 0
 
-    def _release(self, holder: Holder, size: int) -> _Shares:
+    def _release(self, holder: Holder, size: int) -> Shares:
         """Take it off the holder's oldest shares."""
-        released = _Shares()
+        released = Shares()
         for gain, share in holder.shares.items():
             released[gain] = min(share, size)
             size -= released[gain]

@@ -32,7 +32,7 @@ class ProgressWriter:
     def post_totals(self) -> None:
         now, totals = self._counting.last, self._counting.totals
         if max(abs(now.in_use - self._posted.in_use), abs(now.resident - self._posted.resident)) >= _STEP:
-            changed = {function: (totals.sizes[function], totals.cases[function]) for function in totals.changed}
+            changed = {function: (totals.sizes[function], len(totals.cases[function])) for function in totals.changed}
             self._post(_TOTALS, (now.in_use, now.resident, changed))
             self._posted, totals.changed = now, set()
 

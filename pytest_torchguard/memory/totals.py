@@ -1,4 +1,7 @@
-"""How much more memory is in use for each owner, less what has been given back since. It needs no search."""
+"""How much more memory is in use for each owner, less what has been given back since. It needs no search.
+
+A reading tells how much was freed, but not whose it was. So that is a guess at first, which a search may put right.
+"""
 
 import collections
 import itertools
@@ -18,8 +21,6 @@ class Gain:
 
     owner: Owner
     function: str
-    #: Which of its function's cases it is, from 0.
-    case: int
     size: int = 0
     #: The part of `size` whose holder is known.
     explained: int = 0
@@ -33,35 +34,43 @@ class Gain:
         return max(0, self.size - self.explained)
 
     @property
+    def most_unexplained(self) -> int:
+        """If all that was freed since has been someone else's."""
+        return max(0, self.size - self.explained, self.in_use - self.explained)
+
+    @property
     def can_leak(self) -> bool:
         """What an import takes is meant to stay."""
         return self.owner.type != "collection"
 
 
+Shares = collections.Counter[Gain]
+
+
 class Totals:
     def __init__(self) -> None:
         self.gains: dict[Owner, Gain] = {}
+        #: By function, in the order run.
+        self.cases: dict[str, list[Gain]] = collections.defaultdict(list)
         #: These are by test function, and leave out fixtures and imports.
-        self.cases: collections.Counter[str] = collections.Counter()
         self.sizes: collections.Counter[str] = collections.Counter()
         self.unexplained: collections.Counter[str] = collections.Counter()
-        #: The sums of the last two.
-        self.size = self.all_unexplained = 0
-        #: The functions whose size has changed, until someone empties this.
+        self.all_unexplained = 0
+        #: The functions whose size has changed, and the gains that have risen, until someone empties these.
         self.changed: set[str] = set()
-        #: The gains that have risen since the last search, in order.
-        self.recent: dict[Gain, None] = {}
-        #: Those that have anything to give back, the latest last.
+        self.risen: dict[Gain, None] = {}
+        #: For each function that is known to leave cycles: where to add what full collections free of it.
+        self.garbage: dict[str, Shares] = {}
+        #: The gains that have anything to give back, the latest last.
         self._positive: dict[Gain, None] = {}
 
     def of(self, owner: Owner) -> Gain:
         if (gain := self.gains.get(owner)) is None:
-            function = function_key(owner.name)
-            gain = self.gains[owner] = Gain(owner, function, self.cases[function])
-            self.cases[function] += owner.type == "test"
+            gain = self.gains[owner] = Gain(owner, function_key(owner.name))
+            self.cases[gain.function].append(gain)
         return gain
 
-    def charge(self, shares: dict[Gain, float], before: Reading, after: Reading) -> None:
+    def charge(self, shares: Mapping[Gain, float], before: Reading, after: Reading) -> None:
         """These owners have run between the two readings. Each gets a part of the change, by its share."""
         whole, change, freed = sum(shares.values()), after.in_use - before.in_use, 0
         for gain, share in shares.items():
@@ -72,27 +81,37 @@ class Totals:
             gain.objects += round((after.objects - before.objects) * part)
             freed += max(0, -size - gain.size)
             self.change(gain, size=max(size, -gain.size))
+        if freed and after.full_collections > before.full_collections:
+            freed = self.take_garbage(freed)
         if freed:
             self.give_back(freed)
 
-    def give_back(self, freed: int, *, was_garbage: bool = False) -> dict[Gain, int]:
+    def take_garbage(self, freed: int) -> int:
+        """Take what a full collection has freed off the functions that are known to leave cycles. Returns the rest."""
+        gains = (gain for function in self.garbage for gain in self.cases[function])
+        for gain, size in self._take(freed, gains, unexplained_only=True).items():
+            self.garbage[gain.function][gain] += size
+            freed -= size
+        return freed
+
+    def give_back(self, freed: int, *, unexplained_only: bool = False) -> Shares:
         """Take it off a gain of just that size, or else off the latest ones. Returns what each has lost."""
-
-        def most(gain: Gain) -> int:
-            return gain.unexplained if was_garbage else gain.size
-
         recent = itertools.islice(reversed(self._positive), _RECENT if freed >= _TELLING_SIZE else 0)
-        match = next((gain for gain in recent if abs(most(gain) - freed) <= freed * _TOLERANCE), None)
-        taken: dict[Gain, int] = {}
-        for gain in itertools.chain([match] if match else (), reversed(self._positive)):
+        sizes = ((gain, gain.unexplained if unexplained_only else gain.size) for gain in recent)
+        match = [gain for gain, size in sizes if abs(size - freed) <= freed * _TOLERANCE][:1]
+        return self._take(freed, itertools.chain(match, reversed(self._positive)), unexplained_only=unexplained_only)
+
+    def _take(self, freed: int, gains: Iterable[Gain], *, unexplained_only: bool) -> Shares:
+        taken = Shares()
+        for gain in gains:
             if freed <= 0:
                 break
-            if gain not in taken and gain.can_leak:
-                taken[gain] = min(freed, most(gain))
+            if gain.can_leak and gain not in taken:
+                taken[gain] = min(freed, gain.unexplained if unexplained_only else gain.size)
                 freed -= taken[gain]
         for gain, size in taken.items():
             self.change(gain, size=-size)
-        return {gain: size for gain, size in taken.items() if size}
+        return +taken
 
     def change(self, gain: Gain, *, size: int = 0, explained: int = 0) -> None:
         unexplained = gain.unexplained
@@ -100,39 +119,56 @@ class Totals:
         if size > 0 or gain.size <= 0:
             self._positive.pop(gain, None)
         if size > 0:
-            self._positive[gain] = self.recent[gain] = None
+            self._positive[gain] = None
+        if size > unexplained / 10:
+            self.risen[gain] = None
         if gain.owner.type == "test":
-            self.size += size
             self.sizes[gain.function] += size
             self.all_unexplained += gain.unexplained - unexplained
             self.unexplained[gain.function] += gain.unexplained - unexplained
             self.changed.add(gain.function)
 
-    def explain(self, size: int, gains: Iterable[Gain], likely: Iterable[Gain] = ()) -> dict[Gain, int]:
+    def explain(self, size: int, gains: Iterable[Gain], earlier: Iterable[Gain]) -> Shares:
         """Share out what one holder has gained, among those of these gains that have no other holder.
 
         The functions that have filled it before come first, and then those whose growth is nearest to its own.
         """
         by_function = collections.defaultdict(list)
         for gain in gains:
-            if gain.unexplained:
+            if gain.most_unexplained:
                 by_function[gain.function].append(gain)
-        before = {gain.function for gain in likely}
-        distance = {name: abs(size - sum(each.unexplained for each in same)) for name, same in by_function.items()}
-        shares = {}
-        for function in sorted(by_function, key=lambda name: (name not in before, distance[name])):
-            for gain in sorted(by_function[function], key=lambda gain: -gain.unexplained):
-                if size > 0:
-                    shares[gain] = min(size, gain.unexplained)
-                    size -= shares[gain]
-                    self.change(gain, explained=shares[gain])
-        return shares
+        before, shares = {gain.function for gain in earlier}, Shares()
 
-    def without_warm_ups(self, shares: Mapping[Gain, int], threshold: int) -> dict[Gain, int]:
-        """A function has only warmed up if each case kept little, and they stopped before half of them had run."""
-        whole, late = collections.Counter[str](), collections.Counter[str]()
-        for gain, size in shares.items():
-            whole[gain.function] += size
-            if size > threshold or gain.case + 1 >= self.cases[gain.function] / 2:
-                late[gain.function] += size
-        return {gain: size for gain, size in shares.items() if late[gain.function] >= whole[gain.function] / 50}
+        def distance(same: list[Gain]) -> tuple[bool, bool, int]:
+            least, most = sum(gain.unexplained for gain in same), sum(gain.most_unexplained for gain in same)
+            function = same[0].function
+            return function not in before, function in self.garbage, min(abs(size - least), abs(size - most))
+
+        left = size
+        for same in sorted(by_function.values(), key=distance):
+            if shares and same[0].function in self.garbage:
+                continue
+            # Only the likeliest function gets back what was taken off it.
+            room = {gain: gain.unexplained if shares else gain.most_unexplained for gain in same}
+            if whole := sum(room.values()):
+                shares.update({gain: each * min(left, whole) // whole for gain, each in room.items()})
+            if whole >= size * 3 / 4 or (left := left - whole) <= 0:  # any rest is an error of measurement
+                break
+        wrongly_taken = {gain: max(0, share - gain.unexplained) for gain, share in shares.items()}
+        for gain, share in shares.items():
+            self.change(gain, size=wrongly_taken[gain], explained=share)
+        self.give_back(sum(wrongly_taken.values()), unexplained_only=True)
+        return +shares
+
+    def lasting(self, shares: Mapping[Gain, int], threshold: int) -> dict[Owner, int]:
+        """Without the functions that only warm up: each case keeps little, and they stop before half have run."""
+        sizes: dict[Owner, int] = {}
+        for function in dict.fromkeys(gain.function for gain in shares):
+            cases = self.cases[function]
+            own = [shares.get(gain, 0) for gain in cases]
+            if max(own) <= threshold and sum(own[(len(own) - 1) // 2 :]) < sum(own) / 50:
+                continue
+            if max(own) <= threshold and sum(size > sum(own) / len(own) / 4 for size in own) > len(own) * 2 / 3:
+                own = [sum(own) // len(own)] * len(own)  # they all grow, but an allocator takes pages in larger steps
+            sizes |= {gain.owner: size for gain, size in zip(cases, own, strict=True) if size}
+        return sizes

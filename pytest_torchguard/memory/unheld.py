@@ -17,16 +17,16 @@ def unheld(totals: Totals, holders: list[Holder], threshold: int) -> Iterator[Ca
     """Each function that is over the threshold is judged by itself, and all the others together."""
     groups = collections.defaultdict(list)
     for gain in totals.gains.values():
-        if gain.owner.type == "test":
+        if gain.owner.type == "test" and gain.function not in totals.garbage:
             groups[gain.function if totals.unexplained[gain.function] > threshold else ""].append(gain)
     suspects = {gain: holder for holder in holders for gain in holder.suspects}
     for gains in groups.values():
-        shares, sort = totals.without_warm_ups(_outside_python(gains), threshold), _sort_of(gains)
+        shares, sort = _outside_python(gains), _sort_of(gains)
         by_cause: dict[tuple[str, Holder | None], dict[Gain, int]] = collections.defaultdict(dict)
         for gain, size in shares.items():
             by_cause[gain.function, suspects.get(gain)][gain] = size
         for (function, holder), same in by_cause.items():
-            sizes = {gain.owner: size for gain, size in same.items()}
+            sizes = totals.lasting(same, threshold)
             if holder and (path := holder.opaque_path):
                 yield Cause("likely", holder.key, sizes, ("object",), path.text, path.cache)
             elif sort == "native":

@@ -42,7 +42,8 @@ class Windows(Portable):
         self._noted.clear()
 
     def sizes(self) -> Sizes:
-        return Sizes(self._me.memory_info().private)  # not the working set, which Windows trims
+        # Not the working set, which Windows trims.
+        return Sizes(self._me.memory_info().private)  # type: ignore[attr-defined]
 
     def heap(self) -> Heap:
         # `heap_info` walks the heap without its lock, while native threads use it (psutil psutil/arch/windows/heap.c).

@@ -4,6 +4,7 @@
 size: they are whatever it gains in RAM that `malloc` has not taken.
 """
 
+import gc
 import sys
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Reading(NamedTuple):
     in_malloc: int
     #: How many small objects Python has.
     objects: int
+    full_collections: int
 
     @property
     def free(self) -> int:
@@ -40,7 +42,8 @@ class Meter:
         self._untouched -= touched
         self._elsewhere += other - touched
         self._taken, self._resident = sum(heap), resident
-        return Reading(heap.used + self._elsewhere, resident, heap.used, sys.getallocatedblocks())
+        collections = gc.get_stats()[-1]["collections"]
+        return Reading(heap.used + self._elsewhere, resident, heap.used, sys.getallocatedblocks(), collections)
 
     def trim(self) -> None:
         """Give the free pages back."""
