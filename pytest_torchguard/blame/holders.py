@@ -12,6 +12,7 @@ from pytest_torchguard.heap.paths import ReferencePath, Step, follow, is_contain
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.tensors import GRAPH
 from pytest_torchguard.heap.walk import NEWEST, Match, Walk
+from pytest_torchguard.model import Frame
 from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import PartType
@@ -111,9 +112,18 @@ def _searches(
     if any(is_handle(handle, "number") for handle in group.handles(context)):
         return
     yield from ((place, walk, walk.in_large_containers()) for place, walk in begun)
+    # These take up to a second. A line that leaks in many tests has them only until they have been in vain.
+    line, in_vain = (group.kind, sources.origin(part.creation.stack)), context.shared(_searched_in_vain)
+    if line in in_vain:
+        return
     for globals_of in (roots.library_globals,) if part.native else (roots.library_globals, roots.torch_globals):
         walk = roots.walk_from(place := globals_of(sources), wanted)
         yield place, walk, walk.matches(root.value for root in place)
+    in_vain.update([line] if line[1] else ())
+
+
+def _searched_in_vain(context: TrackerContext) -> set[tuple[str, Frame | None]]:
+    return set()
 
 
 def _chains(items: list[object], walk: Walk) -> Iterator[list[object]]:

@@ -5,11 +5,11 @@ import inspect
 import signal
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 from pytest_torchguard.heap.handles import attributes
-from pytest_torchguard.heap.walk import Walk
+from pytest_torchguard.heap.walk import Walk, may_hold_something
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
 from pytest_torchguard.system.unmocked import unmocked
 
@@ -44,9 +44,7 @@ def _globals(sources: SourceFiles, wanted: Callable[[str, CodeOrigin], bool]) ->
             roots += [
                 Root(name, variable, value)
                 for variable, value in list(members.items())
-                # A test module may have thousands of functions that hold nothing.
-                if type(value) is not FunctionType
-                or (value.__closure__ or value.__defaults__ or value.__kwdefaults__ or value.__dict__)
+                if may_hold_something(value)
                 if type(variable) is str and not variable.startswith(("__", "@"))
             ]
     return roots

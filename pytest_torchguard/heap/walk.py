@@ -8,7 +8,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from pytest_torchguard.heap.handles import Reader, Readers, attributes, class_attributes, is_a, is_handle
@@ -25,6 +25,7 @@ NEWEST, _BATCH = 100, 1000
 #: A batch that unfolds further than this is not mere data. It may have a cycle.
 _DATA_DEPTH, _DATA_WIDTH = 8, 100 * _BATCH
 ATOMS = frozenset(map(id, (int, str, float, bytes, bool, type(None))))
+_HOLD_NOTHING = frozenset(map(id, (ModuleType, GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType)))
 _BUILTIN_DATA = ATOMS.union(map(id, (list, tuple, dict, set, frozenset)))
 
 
@@ -238,7 +239,15 @@ def _atoms_among(items: list[object]) -> Iterator[object]:
 
 def _in_class_of(accepts: Callable[[str], bool], cls: type) -> Iterable[object]:
     module = class_attributes(cls).get("__module__")
-    return list(class_attributes(cls).values()) if type(module) is str and accepts(module) else ()
+    members = list(class_attributes(cls).values()) if type(module) is str and accepts(module) else []
+    return list(filter(may_hold_something, members))
+
+
+def may_hold_something(value: object) -> bool:
+    """Most of what modules and classes have is functions and descriptors that don't."""
+    if type(value) is FunctionType:
+        return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__ or value.__dict__)
+    return id(type(value)) not in _HOLD_NOTHING
 
 
 def reached(roots: Iterable[object], wanted: Collection[Hashable]) -> set[Hashable]:

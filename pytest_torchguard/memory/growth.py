@@ -8,7 +8,6 @@ There are three searches, and each runs only if those before it leave more than 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 
 from pytest_torchguard.blame import garbage
 from pytest_torchguard.heap import roots
@@ -27,7 +26,7 @@ from pytest_torchguard.tracking.context import TrackerContext
 _MOST_VISITED = 500_000
 #: How many times larger the run's total must become before it is searched for again.
 _NEXT_SEARCH = 4
-_HOLD_NOTHING = frozenset(map(id, (ModuleType, int, float, bool, type(None))))
+_HOLD_NOTHING = frozenset(map(id, (int, float, bool, type(None))))
 
 
 class Growth:

@@ -1,6 +1,7 @@
 """Whose code a file is, and how to name it the same way on every machine."""
 
 import enum
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,12 @@ def is_inside(frame: RawFrame, code: CodeType | None) -> bool:
     """Whether the frame's line is in this function, or in one nested in it."""
     if code is None or code.co_filename != frame[0]:
         return False
-    return code.co_firstlineno <= frame[1] <= max(line or 0 for _, _, line in code.co_lines())
+    return code.co_firstlineno <= frame[1] <= _last_line(code)
+
+
+@functools.lru_cache(maxsize=16)
+def _last_line(code: CodeType) -> int:
+    return max(line or 0 for _, _, line in code.co_lines())
 
 
 class CodeOrigin(enum.Enum):

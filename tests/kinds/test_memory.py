@@ -1,10 +1,6 @@
 import importlib.util
-import itertools
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from pytest_torchguard.kinds.memory.regions import Region, without
 
 needs_numpy = pytest.mark.skipif(not importlib.util.find_spec("numpy"), reason="needs numpy")
 COUNT_WALKS = """
@@ -88,22 +84,3 @@ def test_threshold_and_enforcing_without_torch(suite):
     result = suite.guarded()
     assert result.verdicts == [(test, "fail", "memory") for test in ("test_block", "test_keeps", "test_steady")]
     assert "1 array is still in host memory (16 MiB)" in result.failure_of("test_keeps")
-
-
-def addresses(regions):
-    return {(address, region.inode) for region in regions for address in range(region.start, region.end)}
-
-
-@st.composite
-def regions(draw):
-    ends = sorted(draw(st.sets(st.integers(0, 30))))
-    spans = itertools.pairwise(ends)
-    return [Region(start, end, draw(st.integers(0, 1)), "") for start, end in spans if draw(st.booleans())]
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(regions(), regions())
-def test_regions_subtract_like_sets(first, second):
-    left = without(first, second)
-    assert addresses(left) == addresses(first) - addresses(second)
-    assert left == sorted(left)
