@@ -89,11 +89,12 @@ class Sizes:
             for key, (weight, sampled) in level.items():
                 item = met[key][0]
                 plan = self._plans.get(id(type(item))) or self._plan(type(item))
-                size = plan.own_size(item) + (self._data_size(item, plan, weight, result) if plan.data else 0)
+                address, data_size = self._data_of(item, plan, weight, result) if plan.data else (key, 0)
+                size = plan.own_size(item) + data_size
                 result.sizes[plan.sort] += int(size * weight)
                 if size >= _LARGE:
-                    self.large.add((key, size))
-                if size * weight > largest and (key, size) not in self._known:
+                    self.large.add((address, size))
+                if size * weight > largest and (address, size) not in self._known:
                     largest, result.largest = size * weight, item
                 if plan.is_opaque:
                     result.opaque_count, result.opaque = result.opaque_count + weight, item
@@ -108,9 +109,10 @@ class Sizes:
             result.opaque_count, result.opaque = result.opaque_count + len(following), met[next(iter(following))][0]
         return result
 
-    def _data_size(self, item: object, plan: _Plan, weight: float, result: Measured) -> int:
+    def _data_of(self, item: object, plan: _Plan, weight: float, result: Measured) -> tuple[int, int]:
+        """Its address, and how much of it counts."""
         if (data := plan.data and plan.data(item)) is None:
-            return 0
+            return id(item), 0
         address, size, is_shared = data
         if (mapping := self._mapping_at(address)) is not None:
             result.mapped.setdefault(mapping, item)
@@ -119,8 +121,8 @@ class Sizes:
             self._surplus[address] = 0
         elif not is_shared:
             self._surplus[address] = size * (weight - 1)
-            return size
-        return 0
+            return address, size
+        return address, 0
 
     def chain_to(self, item: object) -> list[object]:
         """From a root to the item, or to the first tensor or array on the way: the user has no name for the rest."""

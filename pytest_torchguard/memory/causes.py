@@ -10,9 +10,12 @@ Sort = Literal["held", "likely", "mapped", "cycle", "native", "free", "unknown"]
 
 
 class Cause(NamedTuple):
+    """What one test function, or one fixture, has added to one cause."""
+
     sort: Sort
-    #: Equal for the same cause in another process.
+    #: Equal for the same cause, also in another process.
     key: str
+    function: str
     #: In bytes.
     shares: dict[Owner, int]
     #: What a `memory:NAME` rule matches.
@@ -21,3 +24,7 @@ class Cause(NamedTuple):
     holder: str = ""
     #: The function on that path whose `lru_cache` keeps it.
     cache: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(self.shares.values())

@@ -69,7 +69,8 @@ class Cycles:
 
     def found(self) -> Iterator[Cause]:
         for cycle, shares in self._named.items():
-            yield Cause("cycle", cycle, {gain.owner: size for gain, size in shares.items()}, ("cycle",), cycle)
+            for function, sizes in self._counting.totals.lasting(shares, 0).items():
+                yield Cause("cycle", cycle, function, sizes, ("cycle",), cycle)
 
 
 def _largest_cycle() -> str:

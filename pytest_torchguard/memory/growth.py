@@ -19,7 +19,7 @@ from pytest_torchguard.memory.holders import Holders, Place
 from pytest_torchguard.memory.mappings import Mapping
 from pytest_torchguard.memory.totals import Gain
 from pytest_torchguard.memory.unheld import unheld
-from pytest_torchguard.model import SESSION
+from pytest_torchguard.model import SESSION, function_key
 from pytest_torchguard.tracking.context import TrackerContext
 
 #: In mid-run, functions get searches of their own until this many objects have been visited.
@@ -123,19 +123,28 @@ class Growth:
     def found(self) -> Iterator[Cause]:
         """The holders and cycles that the searches so far have named."""
         for holder in self.holders.known.values():
-            if holder.is_meant or holder.is_full or not (holder.path and holder.shares):
+            if holder.is_meant or holder.is_full or not holder.shares:
                 continue
             if holder.drops_items and max(holder.shares.values()) <= self._threshold:
                 continue
-            names = tuple(sort for sort, size in holder.grown.most_common() if size >= holder.grown.total() / 4)
-            sizes = self._totals.lasting(holder.shares, self._threshold)
-            yield Cause("held", holder.key, sizes, names, holder.path.text, holder.path.cache)
+            for function, sizes in self._totals.lasting(holder.shares, self._threshold).items():
+                _, path, sorts = holder.added[function]
+                yield Cause("held", holder.key, function, sizes, sorts, path.text, path.cache)
         for mapping in self._mapped_by(None):
-            if path := self.holders.mapped.get(mapping):
+            if mapping in self.holders.mapped:
+                path = self.holders.mapped[mapping]
                 size, name = mapping.end - mapping.start, mapping.path.removesuffix(" (deleted)")
-                yield Cause("mapped", mapping.path, {mapping.owner: size}, (name,), path.text, path.cache)
+                yield Cause(
+                    "mapped",
+                    mapping.path,
+                    function_key(mapping.owner.name),
+                    {mapping.owner: size},
+                    (name,),
+                    path.text,
+                    path.cache,
+                )
         yield from self._cycles.found()
-        yield Cause("free", "", {SESSION: self._most_free}, ("allocator",))
+        yield Cause("free", "", "", {SESSION: self._most_free}, ("allocator",))
 
     def not_found(self) -> Iterator[Cause]:
         """Only after `search_in_full`."""

@@ -27,6 +27,13 @@ class Place(NamedTuple):
     sort: Literal["project", "meant", "library"] = "project"
 
 
+class Added(NamedTuple):
+    size: int
+    #: The path to the largest new object, and the sorts of object that make up much of the size.
+    path: ReferencePath
+    sorts: tuple[str, ...]
+
+
 @dataclass(eq=False)
 class Holder:
     """It keeps no object of the tests."""
@@ -36,10 +43,9 @@ class Holder:
     sizes: collections.Counter[str] = field(default_factory=collections.Counter)
     opaque_count: float = 0
     shares: Shares = field(default_factory=collections.Counter)
-    #: What sorts of object those shares are in, and the path to the largest.
-    grown: collections.Counter[str] = field(default_factory=collections.Counter)
-    path: ReferencePath | None = None
-    #: The id of the last object on that path that is no string or bytes, which no walk looks for.
+    #: For each function that has a share, what it has added.
+    added: dict[str, Added] = field(default_factory=dict)
+    #: The id of the last object on the latest such path that is no string or bytes, which no walk looks for.
     handle: int = 0
     #: Whether that path leads through a cache that has reached its limit.
     is_full: bool = False
@@ -146,11 +152,17 @@ def _add(holder: Holder, shares: dict[Gain, int], now: _Found) -> None:
     if (oldest := _oldest(chain))[0] == holder.oldest[0]:
         holder.drops_items |= oldest != holder.oldest
     holder.is_full = any(map(_is_full, chain))
-    if shares:
-        holder.grown += now.measured.sizes - holder.sizes
-    if sum(shares.values()) >= holder.shares.total() / 10:  # a scrap must not change what the note shows
-        holder.path, holder.oldest = now.path_to(now.measured.largest), oldest
-        holder.handle = id(chain[-2] if chain[1:] and type(chain[-1]) in (str, bytes) else chain[-1])
+    if not shares:
+        return
+    grown, by_function = now.measured.sizes - holder.sizes, collections.Counter[str]()
+    sorts = tuple(sort for sort, size in grown.most_common() if size >= grown.total() / 4)
+    path = now.path_to(now.measured.largest)
+    for gain, size in shares.items():
+        by_function[gain.function] += size
+    for function, size in by_function.items():
+        if function not in holder.added or size >= holder.added[function].size:
+            holder.added[function] = Added(size, path, sorts)
+    holder.oldest, holder.handle = oldest, id(chain[-2] if chain[1:] and type(chain[-1]) in (str, bytes) else chain[-1])
 
 
 def _is_full(item: Any) -> bool:

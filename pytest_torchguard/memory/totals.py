@@ -131,7 +131,7 @@ class Totals:
     def explain(self, size: int, gains: Iterable[Gain], earlier: Iterable[Gain]) -> Shares:
         """Share out what one holder has gained, among those of these gains that have no other holder.
 
-        The functions that have filled it before come first, and then those whose growth is nearest to its own.
+        Of the functions that have just grown, one that has filled it before comes first, and then the nearest in size.
         """
         by_function = collections.defaultdict(list)
         for gain in gains:
@@ -139,10 +139,15 @@ class Totals:
                 by_function[gain.function].append(gain)
         before, shares = {gain.function for gain in earlier}, Shares()
 
-        def distance(same: list[Gain]) -> tuple[bool, bool, int]:
+        def distance(same: list[Gain]) -> tuple[bool, bool, bool, int]:
             least, most = sum(gain.unexplained for gain in same), sum(gain.most_unexplained for gain in same)
-            function = same[0].function
-            return function not in before, function in self.garbage, min(abs(size - least), abs(size - most))
+            function, has_risen = same[0].function, not self.risen.keys().isdisjoint(same)
+            return (
+                not has_risen,
+                function not in before,
+                function in self.garbage,
+                min(abs(size - least), abs(size - most)),
+            )
 
         left = size
         for same in sorted(by_function.values(), key=distance):
@@ -160,9 +165,9 @@ class Totals:
         self.give_back(sum(wrongly_taken.values()), unexplained_only=True)
         return +shares
 
-    def lasting(self, shares: Mapping[Gain, int], threshold: int) -> dict[Owner, int]:
-        """Without the functions that only warm up: each case keeps little, and they stop before half have run."""
-        sizes: dict[Owner, int] = {}
+    def lasting(self, shares: Mapping[Gain, int], threshold: int) -> dict[str, dict[Owner, int]]:
+        """By function, less those that only warm up: each case keeps little, and they stop before half have run."""
+        sizes = {}
         for function in dict.fromkeys(gain.function for gain in shares):
             cases = self.cases[function]
             own = [shares.get(gain, 0) for gain in cases]
@@ -170,5 +175,5 @@ class Totals:
                 continue
             if max(own) <= threshold and sum(size > sum(own) / len(own) / 4 for size in own) > len(own) * 2 / 3:
                 own = [sum(own) // len(own)] * len(own)  # they all grow, but an allocator takes pages in larger steps
-            sizes |= {gain.owner: size for gain, size in zip(cases, own, strict=True) if size}
+            sizes[function] = {gain.owner: size for gain, size in zip(cases, own, strict=True) if size}
         return sizes

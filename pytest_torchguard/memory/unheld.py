@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pytest_torchguard.memory.causes import Cause, Sort
 from pytest_torchguard.memory.holders import Holder
-from pytest_torchguard.memory.totals import Gain, Totals
+from pytest_torchguard.memory.totals import Gain, Shares, Totals
 
 #: In bytes: a small Python object, with its part of the containers that hold it.
 _PYTHON_OBJECT = 150
@@ -21,18 +21,17 @@ def unheld(totals: Totals, holders: list[Holder], threshold: int) -> Iterator[Ca
             groups[gain.function if totals.unexplained[gain.function] > threshold else ""].append(gain)
     suspects = {gain: holder for holder in holders for gain in holder.suspects}
     for gains in groups.values():
-        shares, sort = _outside_python(gains), _sort_of(gains)
-        by_cause: dict[tuple[str, Holder | None], dict[Gain, int]] = collections.defaultdict(dict)
-        for gain, size in shares.items():
-            by_cause[gain.function, suspects.get(gain)][gain] = size
-        for (function, holder), same in by_cause.items():
-            sizes = totals.lasting(same, threshold)
-            if holder and (path := holder.opaque_path):
-                yield Cause("likely", holder.key, sizes, ("object",), path.text, path.cache)
-            elif sort == "native":
-                yield Cause(sort, function, sizes, ("native",))
-            else:
-                yield Cause(sort, "", sizes, ("allocator",))
+        sort, by_holder = _sort_of(gains), collections.defaultdict[Holder | None, Shares](Shares)
+        for gain, size in _outside_python(gains).items():
+            by_holder[suspects.get(gain)][gain] = size
+        for holder, shares in by_holder.items():
+            for function, sizes in totals.lasting(shares, threshold).items():
+                if holder and (path := holder.opaque_path):
+                    yield Cause("likely", holder.key, function, sizes, ("object",), path.text, path.cache)
+                elif sort == "native":
+                    yield Cause(sort, function, function, sizes, ("native",))
+                else:
+                    yield Cause(sort, "", function, sizes, ("allocator",))
 
 
 def _outside_python(gains: list[Gain]) -> dict[Gain, int]:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from harness import XDIST
 
-from pytest_torchguard.model import Finding, Owner, Run, Sample
+from pytest_torchguard.model import Finding, Level, Owner, Run, Sample
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.html_report import render
 
@@ -32,7 +32,7 @@ def test_each_worker_has_a_timeline_whose_step_leads_to_its_finding(suite):
     assert re.findall(r"<h2>(gw\d)", page) == ["gw0", "gw1"]
     assert re.findall(r'class="step fail" href="(.*?)"', page) == ["#finding-0"]
     assert re.search(r'<path d="M0 90H1.5V10H2"', page)
-    assert len(re.findall(r"Host memory<small>[1-9][\d.]* MiB", page)) == 2
+    assert len(re.findall(r"Host memory<small>in use: [1-9][\d.]* MiB", page)) == 2
     assert re.search(r'<details id="finding-0" class="fail" open', page)
     assert f"test_leaks[{html.escape(ATTACK)}]<small>" in page
     assert not re.search(r"(src|href)=\"?(http|//)", (suite.path / "report.html").read_text())
@@ -42,20 +42,22 @@ def test_only_a_memory_note_has_its_dot_on_host_memory(suite):
     note = Finding("memory", "note", Owner("test", "test_keeps"), "1 tensor", "host_memory")
     leak = Finding("fd", "fail", Owner("test", "test_opens"), "1 file", "file")
     samples = [
-        Sample("pytest", "test_clean", {"memory": 100 << 20}, []),
-        Sample("pytest", "test_opens", {"memory": 101 << 20}, [leak.identity]),
-        Sample("pytest", "test_keeps", {"memory": 200 << 20}, [note.identity]),
+        Sample("pytest", "test_clean", {"memory": Level(100 << 20, 120 << 20)}, []),
+        Sample("pytest", "test_opens", {"memory": Level(101 << 20, 120 << 20)}, [leak.identity]),
+        Sample("pytest", "test_keeps", {"memory": Level(200 << 20, 400 << 20)}, []),
     ]
     (suite.path / "report.html").write_text(render(Run([leak], [note], samples=samples), Settings(suite.path)))
     row = rendered(suite).partition("Host memory")[2]
-    assert row.startswith("<small>100.0 MiB to 200.0 MiB")
+    assert row.startswith("<small>in use: 100.0 MiB to 200.0 MiB</small><small>in RAM (dashed): 120.0 MiB to 400.0 MiB")
+    assert row.count("<path") == 2
     assert re.findall(r'class="step (\w+)"', row) == ["note"]
 
 
 def test_page_does_not_grow_an_element_for_each_of_20000_tests(suite):
     finding = Finding("fd", "fail", Owner("test", "test_9"), "1 file", "file")
     samples = [
-        Sample("pytest", f"test_{n}", {"fd": n // 100}, [finding.identity] if n == 9 else []) for n in range(20_000)
+        Sample("pytest", f"test_{n}", {"fd": Level(n // 100)}, [finding.identity] if n == 9 else [])
+        for n in range(20_000)
     ]
     run = Run([finding], guarded=20_000, samples=samples)
     (suite.path / "report.html").write_text(render(run, Settings(suite.path)))

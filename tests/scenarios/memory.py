@@ -43,11 +43,11 @@ def test_views_count_once():  # expect note memory without origin
 
 def test_views_of_too_little():
     tensor = torch.empty(LARGE // 2)
-    KEPT.extend([tensor, tensor[:], tensor.numpy(), tensor.expand(4, -1)])
+    SCRAPS.extend([tensor, tensor[:], tensor.numpy(), tensor.expand(4, -1)])
 
 
 @pytest.mark.parametrize("turn", range(3))
-def test_each_leaves_too_little(turn):
+def test_each_leaves_a_part(turn):  # expect note memory without origin
     KEPT.append(torch.empty(LARGE // 2))
 
 
@@ -72,14 +72,18 @@ def test_freed():
     assert len(torch.empty(LARGE)) == LARGE
 
 
-def test_garbage():
+def test_garbage():  # expect note memory without origin
     cycle = [torch.empty(LARGE), numpy.empty(LARGE)]
     cycle.append(cycle)
     gc.collect()
 
 
-def test_larger_process_is_no_proof():
-    KEPT.extend([bytes(4 * LARGE), torch.empty(LARGE, device="meta"), MADE_AT_IMPORT[:]])
+def test_no_new_data():
+    KEPT.extend([torch.empty(LARGE, device="meta"), MADE_AT_IMPORT[:]])
+
+
+def test_bytes():  # expect note memory without origin
+    KEPT.append(bytes(4 * LARGE))
 
 
 def test_arrays_can_still_be_resized():
@@ -94,8 +98,12 @@ def test_swap_leaves_no_more():
     LATEST["output"] = torch.empty(LARGE)
 
 
-def test_after_a_swap():
-    KEPT.append(bytes(2 * LARGE))
+def test_keeps_until_the_next():
+    LATEST["input"] = torch.empty(LARGE)
+
+
+def test_gives_it_back():
+    del LATEST["input"]
 
 
 def test_fails_with_a_local():

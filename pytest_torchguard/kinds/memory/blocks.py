@@ -38,10 +38,10 @@ class Block(Tracked):
     """One piece of memory, however many tensors and arrays share it."""
 
     kind = "memory"
-    least_total = 0
 
-    def __init__(self, buffers: list[Buffer]) -> None:
+    def __init__(self, buffers: list[Buffer], threshold: int) -> None:
         self.buffers = buffers
+        self.least_total = threshold + 1
         self._size = buffers[0].size
         self.creation = Creation(UNOWNED)
 
@@ -79,7 +79,7 @@ class Blocks:
             block = known.get(key)
             # Between searches, an array is known only by its place.
             if block is None or not (block.alive() or all(buffer.array for buffer in buffers)):
-                block = Block(buffers)
+                block = Block(buffers, self._context.options.size_threshold)
             block.buffers, self._found[key] = buffers, block
         return [block for block in self._found.values() if not any(buffer.shared for buffer in block.buffers)]
 
