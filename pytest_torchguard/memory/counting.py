@@ -31,7 +31,10 @@ class Counting:
 
     def switched_to(self, scope: OwnerScope) -> None:
         """The time between two owners is the first one's, because pytest lets go of its objects only then."""
-        if scope is UNOWNED or (gain := self.totals.of(_IMPORTS if scope.is_import else scope.owner)) is self.running:
+        if (
+            scope is UNOWNED
+            or (gain := self.totals.of(_IMPORTS if scope.is_import else scope.owner, scope.code)) is self.running
+        ):
             return
         if self._since is not None:
             self.count()

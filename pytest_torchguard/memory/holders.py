@@ -110,7 +110,8 @@ class Holders:
         for holder in sorted(found, key=lambda holder: (not found[holder].place.function, -changes[holder])):
             place = found[holder].place
             gains = totals.gains.values() if place.sort == "library" else candidates[place.function]
-            shares = totals.explain(changes[holder], gains, holder.shares) if changes[holder] >= _SMALL else {}
+            size, variable = changes[holder], place.roots[0].variable
+            shares = totals.explain(size, gains, holder.shares, variable) if size >= _SMALL else {}
             _add(holder, shares, found[holder])
         for gain, size in released.items():
             totals.change(gain, size=-min(size, gain.unexplained))
@@ -139,6 +140,8 @@ class Holders:
     def _suspect(self, holder: Holder, gains: list[Gain], now: _Found) -> None:
         """Only if it has gained about one such object for each test that grew, or more."""
         grown = [gain for gain in gains if gain.owner.type == "test" and gain.unexplained > self._threshold / 100]
+        if grown and (most := max(grown, key=lambda gain: gain.unexplained)).unexplained > self._threshold:
+            grown = [gain for gain in grown if gain.function == most.function]
         if grown and now.measured.opaque_count - holder.opaque_count >= len(grown) / 2:
             holder.suspects.update(grown)
             holder.opaque_path = now.path_to(now.measured.opaque)

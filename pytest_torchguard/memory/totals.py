@@ -7,6 +7,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import CodeType
 
 from pytest_torchguard.kinds.memory.meter import Reading
 from pytest_torchguard.model import Owner, function_key
@@ -21,6 +22,8 @@ class Gain:
 
     owner: Owner
     function: str
+    #: The globals and attributes that its function names.
+    names: tuple[str, ...] = ()
     size: int = 0
     #: The part of `size` whose holder is known.
     explained: int = 0
@@ -64,9 +67,9 @@ class Totals:
         #: The gains that have anything to give back, the latest last.
         self._positive: dict[Gain, None] = {}
 
-    def of(self, owner: Owner) -> Gain:
+    def of(self, owner: Owner, code: CodeType | None = None) -> Gain:
         if (gain := self.gains.get(owner)) is None:
-            gain = self.gains[owner] = Gain(owner, function_key(owner.name))
+            gain = self.gains[owner] = Gain(owner, function_key(owner.name), code.co_names if code else ())
             self.cases[gain.function].append(gain)
         return gain
 
@@ -128,10 +131,11 @@ class Totals:
             self.unexplained[gain.function] += gain.unexplained - unexplained
             self.changed.add(gain.function)
 
-    def explain(self, size: int, gains: Iterable[Gain], earlier: Iterable[Gain]) -> Shares:
+    def explain(self, size: int, gains: Iterable[Gain], earlier: Iterable[Gain] = (), variable: str = "") -> Shares:
         """Share out what one holder has gained, among those of these gains that have no other holder.
 
         Of the functions that have just grown, one that has filled it before comes first, and then the nearest in size.
+        Between two that are about as near, the one that names the holder's `variable` wins.
         """
         by_function = collections.defaultdict(list)
         for gain in gains:
@@ -139,15 +143,11 @@ class Totals:
                 by_function[gain.function].append(gain)
         before, shares = {gain.function for gain in earlier}, Shares()
 
-        def distance(same: list[Gain]) -> tuple[bool, bool, bool, int]:
+        def distance(same: list[Gain]) -> tuple[bool, bool, bool, float]:
             least, most = sum(gain.unexplained for gain in same), sum(gain.most_unexplained for gain in same)
-            function, has_risen = same[0].function, not self.risen.keys().isdisjoint(same)
-            return (
-                not has_risen,
-                function not in before,
-                function in self.garbage,
-                min(abs(size - least), abs(size - most)),
-            )
+            off_by = min(abs(size - least), abs(size - most)) - (size / 4 if variable in same[0].names else 0)
+            function = same[0].function
+            return self.risen.keys().isdisjoint(same), function not in before, function in self.garbage, off_by
 
         left = size
         for same in sorted(by_function.values(), key=distance):
@@ -171,7 +171,7 @@ class Totals:
         for function in dict.fromkeys(gain.function for gain in shares):
             cases = self.cases[function]
             own = [shares.get(gain, 0) for gain in cases]
-            if max(own) <= threshold and sum(own[(len(own) - 1) // 2 :]) < sum(own) / 50:
+            if max(own) <= threshold and sum(own[(len(own) - 1) // 2 :]) < sum(own) / 10:
                 continue
             if max(own) <= threshold and sum(size > sum(own) / len(own) / 4 for size in own) > len(own) * 2 / 3:
                 own = [sum(own) // len(own)] * len(own)  # they all grow, but an allocator takes pages in larger steps

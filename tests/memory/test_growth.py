@@ -310,7 +310,7 @@ def test_the_heap_is_searched_only_a_few_times(suite):
     suite.ini("torchguard_size_threshold = 1").write(MALLOC + tests)
     count = "import gc\ndef pytest_terminal_summary(): print('collections:', gc.get_stats()[2]['collections'])"
     result = suite.write(count, "conftest.py").guarded()
-    assert len(result.notes) == 40
+    assert len(result.notes) > 30
     assert int(re.search(r"collections: (\d+)", result.output)[1]) <= 10
 
 

@@ -57,14 +57,14 @@ def test_the_tests_together_have_all_that_was_gained_since_the_lowest_point(step
 
 def test_a_holder_goes_to_the_function_that_grew_by_as_much():
     totals = totals_after(("a", 200), ("b[0]", 35), ("b[1]", 35), ("c", 20))
-    shares = totals.explain(72 * MIB, totals.gains.values(), ())
+    shares = totals.explain(72 * MIB, totals.gains.values())
     assert in_mib({gain.owner.name: size for gain, size in shares.items()}) == {"b[0]": 35, "b[1]": 35}
 
 
 def test_a_holder_shows_that_what_was_freed_was_anothers():
     totals = totals_after(("garbage", 200), ("keeps", 70), ("collects", -100))
     assert in_mib(totals.sizes) == {"garbage": 170}
-    totals.explain(70 * MIB, totals.gains.values(), ())
+    totals.explain(70 * MIB, totals.gains.values())
     assert (in_mib(totals.sizes), in_mib(totals.unexplained)) == ({"garbage": 100, "keeps": 70}, {"garbage": 100})
 
 
@@ -140,3 +140,9 @@ def held(key, function, *sizes):
 )
 def test_one_note_for_each_cause(causes, notes, tmp_path):
     assert [(note.owner.name, note.summary) for note in to_notes(causes, Settings(tmp_path))] == notes
+
+
+def test_of_two_that_grew_alike_the_one_that_names_the_holder_has_filled_it():
+    totals = totals_after(("a", 40), ("b", 41))
+    totals.of(owner("b")).names = ("KEPT",)
+    assert [gain.owner for gain in totals.explain(40 * MIB, totals.gains.values(), variable="KEPT")] == [owner("b")]
