@@ -1,6 +1,5 @@
 """Collecting garbage, and telling when a full collection can't release a leak. It is most of what a leak costs."""
 
-import contextlib
 import gc
 import weakref
 
@@ -8,20 +7,8 @@ from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import by_exact_handle
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import class_attributes, each_has_one_holder, is_a, is_handle
-from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.context import YOUNG, TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType
-
-YOUNG, FULL = 1, 2
-
-
-def collect(generation: int, context: TrackerContext) -> None:
-    composites = context.live_composites()
-    kept = [composite.attributes().get(name) for composite in composites for name in composite.type.keep_during_gc]
-    with context.clock.timing(), contextlib.ExitStack() as around:
-        for each in context.around_collections if generation == FULL else ():
-            around.enter_context(each())
-        gc.collect(generation)
-        kept.clear()
 
 
 def is_all_young(scope: OwnerScope) -> bool:

@@ -13,7 +13,7 @@ from pytest_torchguard.blame.threads import Threads
 from pytest_torchguard.blame.tracebacks import clear_stored_tracebacks
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType, Tracked
 
 # Wait this long before collecting: most stragglers, such as a finished loader's threads, go sooner than that takes.
@@ -116,18 +116,18 @@ class Settling:
         """The young generations first: that takes about 1% of a full collection's time."""
         all_young = garbage.is_all_young(self.scope)
         if _holdable(leaks):
-            leaks = self._collect_generation(leaks, garbage.YOUNG)
+            leaks = self._collect_generation(leaks, YOUNG)
         groups, done = _holdable(leaks), _full_collections() > self._full_collections and not again
         if not groups or (all_young and garbage.only_globals_hold(groups, self._context)):
             return leaks
         if not done:
-            leaks = self._collect_generation(leaks, garbage.FULL)
+            leaks = self._collect_generation(leaks, FULL)
         if clear_stored_tracebacks(_holdable(leaks), self.scope, self._context) and (leaks := self._remaining(leaks)):
-            leaks = self._collect_generation(leaks, garbage.FULL)
+            leaks = self._collect_generation(leaks, FULL)
         return leaks
 
     def _collect_generation(self, leaks: list[Leak], generation: int) -> list[Leak]:
-        garbage.collect(generation, self._context)
+        self._context.collect(generation)
         return self._remaining(leaks)
 
 
@@ -148,4 +148,4 @@ def _threads(leaks: list[Leak]) -> int:
 
 
 def _full_collections() -> int:
-    return int(gc.get_stats()[garbage.FULL]["collections"])
+    return int(gc.get_stats()[FULL]["collections"])

@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,7 +44,8 @@ class _Plan(NamedTuple):
 class Measured:
     #: In bytes, by sort.
     sizes: collections.Counter[str] = field(default_factory=collections.Counter)
-    #: The largest object that the last walk did not find.
+    #: The address and size of each large object, and the largest object that is not among those already known.
+    large: set[tuple[int, int]] = field(default_factory=set)
     largest: object = None
     #: How many objects may hold more than they tell, and one of them.
     opaque_count: float = 0
@@ -57,27 +58,27 @@ class Sizes:
     """One walk. What several holders lead to counts only for the first."""
 
     def __init__(
-        self,
-        classes_of: Callable[[str], bool],
-        known: frozenset[Hashable] = frozenset(),
-        mapping_at: Callable[[int], Hashable] = lambda address: None,
+        self, classes_of: Callable[[str], bool], mapping_at: Callable[[int], Hashable] = lambda address: None
     ) -> None:
-        """`known` is the last walk's `large`. Data for which `mapping_at` has an answer is a file's, not memory."""
+        """Data for which `mapping_at` has an answer is a file's, and does not count."""
         self._walk = Walk([(MEMORY[0], 0)], classes_of)
-        self._known = known
         self._mapping_at = mapping_at
         self._plans: dict[int, _Plan] = {}
         #: By id: each object met, and the one through which it was reached.
         self._met: dict[int, tuple[object, object]] = {}
         #: By address: by how much the data was overrated, if a second object turns out to share it.
         self._surplus: dict[int, float] = {}
-        self.large: set[Hashable] = set()
 
     @property
     def visited(self) -> int:
         return len(self._met)
 
-    def measure(self, roots: Iterable[object], enters: Callable[[object], bool] | None = None) -> Measured:
+    def measure(
+        self,
+        roots: Iterable[object],
+        known: Container[tuple[int, int]] = (),
+        enters: Callable[[object], bool] | None = None,
+    ) -> Measured:
         """It goes level by level. What an item of a sample leads to stands for many, unless another leads there too."""
         result, met, start, largest = Measured(), self._met, len(self._met), 0.0
         # By id: for how many objects each stands, and the item of a sample because of which it does.
@@ -93,8 +94,8 @@ class Sizes:
                 size = plan.own_size(item) + data_size
                 result.sizes[plan.sort] += int(size * weight)
                 if size >= _LARGE:
-                    self.large.add((address, size))
-                if size * weight > largest and (address, size) not in self._known:
+                    result.large.add((address, size))
+                if size * weight > largest and (address, size) not in known:
                     largest, result.largest = size * weight, item
                 if plan.is_opaque:
                     result.opaque_count, result.opaque = result.opaque_count + weight, item

@@ -7,13 +7,12 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from pytest_torchguard.blame import garbage
 from pytest_torchguard.heap.paths import follow, reference_path
 from pytest_torchguard.heap.sizes import Sizes
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.memory.counting import Counting
 from pytest_torchguard.memory.totals import Shares
-from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.context import FULL, TrackerContext
 
 #: In mid-run.
 _MOST_SEARCHES = 3
@@ -38,7 +37,7 @@ class Cycles:
 
     def search(self) -> None:
         self._is_asked = True
-        garbage.collect(garbage.FULL, self._context)
+        self._context.collect(FULL)
 
     @contextlib.contextmanager
     def _around_collection(self) -> Iterator[None]:
@@ -85,7 +84,7 @@ def _largest_cycle() -> str:
         del gc.garbage[start:]
     sizes = Sizes(lambda module: False)
     # What else the collector knows is alive.
-    largest = sizes.measure(unreachable.values(), lambda item: not gc.is_tracked(item)).largest
+    largest = sizes.measure(unreachable.values(), enters=lambda item: not gc.is_tracked(item)).largest
     if largest is None:
         return ""
     cycle = _cycle_above(sizes.chain_to(largest)[0], unreachable)

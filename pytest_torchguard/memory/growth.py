@@ -9,7 +9,6 @@ There are three searches, and each runs only if those before it leave more than 
 
 from collections.abc import Callable, Iterator, Sequence
 
-from pytest_torchguard.blame import garbage
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.memory.causes import Cause
@@ -20,7 +19,7 @@ from pytest_torchguard.memory.mappings import Mapping
 from pytest_torchguard.memory.totals import Gain
 from pytest_torchguard.memory.unheld import unheld
 from pytest_torchguard.model import SESSION, function_key
-from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext
 
 #: In mid-run, functions get searches of their own until this many objects have been visited.
 _MOST_VISITED = 500_000
@@ -85,7 +84,7 @@ class Growth:
         if self._is_much_left_of(gain):
             self._cycles.search()
         elif self._is_anything_left(gain):
-            garbage.collect(garbage.FULL, self._context)
+            self._context.collect(FULL)
         if self._is_anything_left(gain):
             sources = self._context.sources
             others = _one_each([*roots.library_globals(sources), *roots.platform_globals(sources)])
@@ -110,7 +109,7 @@ class Growth:
 
     def _collect_young(self) -> None:
         """Python would soon do that too, so what it frees is no cause."""
-        garbage.collect(garbage.YOUNG, self._context)
+        self._context.collect(YOUNG)
         self.counting.count(exactly=True)
 
     def _look(self, others: Sequence[Place] = ()) -> None:

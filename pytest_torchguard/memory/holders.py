@@ -1,7 +1,6 @@
 """What has each holder gained since the last look, and through which tests?"""
 
 import collections
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +40,7 @@ class Holder:
     key: str
     is_meant: bool = False
     sizes: collections.Counter[str] = field(default_factory=collections.Counter)
+    large: set[tuple[int, int]] = field(default_factory=set)
     opaque_count: float = 0
     shares: Shares = field(default_factory=collections.Counter)
     #: For each function that has a share, what it has added.
@@ -74,7 +74,6 @@ class Holders:
         self._totals = totals
         self._mappings = mappings
         self._threshold = threshold
-        self._large: frozenset[Hashable] = frozenset()
         self.known: dict[str, Holder] = {}
         #: The path to a tensor or an array in each mapping that had one at the last look.
         self.mapped: dict[Mapping, ReferencePath] = {}
@@ -84,17 +83,18 @@ class Holders:
     def look(self, places: list[Place]) -> None:
         """The first look finds no gains to share out, and so only notes what is there before the tests."""
         modules = {root.module for place in places for root in place.roots}
-        walk = Sizes(modules.__contains__, self._large, self._mappings.finder())
+        walk = Sizes(modules.__contains__, self._mappings.finder())
         found, self.mapped = dict[Holder, _Found](), {}
         for place in places:
-            now = _Found(place, walk.measure(root.value for root in place.roots), walk)
+            known = self.known[place.key].large if place.key in self.known else ()
+            now = _Found(place, walk.measure([root.value for root in place.roots], known), walk)
             for mapping, item in now.measured.mapped.items() if place.sort != "meant" else ():
                 self.mapped.setdefault(mapping, now.path_to(item))
             if self._counts(place, now.measured):
                 found[self.known.setdefault(place.key, Holder(place.key, place.sort == "meant"))] = now
         self._share_out(found)
         self.known = {holder.key: holder for holder in found}
-        self._large, self.visited = frozenset(walk.large), self.visited + walk.visited
+        self.visited += walk.visited
 
     def _share_out(self, found: dict[Holder, _Found]) -> None:
         totals, released = self._totals, Shares()
@@ -119,7 +119,8 @@ class Holders:
         for holder, now in found.items():
             if now.place.sort == "project" and now.measured.opaque_count > holder.opaque_count:
                 self._suspect(holder, candidates[now.place.function], now)
-            holder.sizes, holder.opaque_count = now.measured.sizes, now.measured.opaque_count
+            holder.sizes, holder.large = now.measured.sizes, now.measured.large
+            holder.opaque_count = now.measured.opaque_count
 
     def _counts(self, place: Place, measured: Measured) -> bool:
         size = measured.sizes.total()
@@ -128,9 +129,9 @@ class Holders:
         return size >= _SMALL or measured.opaque_count > 0
 
     def _release(self, holder: Holder, size: int) -> Shares:
-        """Take it off the holder's oldest shares."""
+        """Take it off the shares that the readings have seen go, and then off the oldest."""
         released = Shares()
-        for gain, share in holder.shares.items():
+        for gain, share in sorted(holder.shares.items(), key=lambda each: each[0].size >= each[0].explained / 2):
             released[gain] = min(share, size)
             size -= released[gain]
             self._totals.change(gain, explained=-released[gain])

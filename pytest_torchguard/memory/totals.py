@@ -166,14 +166,15 @@ class Totals:
         return +shares
 
     def lasting(self, shares: Mapping[Gain, int], threshold: int) -> dict[str, dict[Owner, int]]:
-        """By function, less those that only warm up: each case keeps little, and they stop before half have run."""
+        """By function, less those that only warm up: a few cases keep a little each, and most then keep none."""
         sizes = {}
         for function in dict.fromkeys(gain.function for gain in shares):
             cases = self.cases[function]
             own = [shares.get(gain, 0) for gain in cases]
-            if max(own) <= threshold and sum(own[(len(own) - 1) // 2 :]) < sum(own) / 10:
+            growing = sum(size > sum(own) / len(own) / 4 for size in own) if max(own) <= threshold else 0
+            if growing > 2 and sum(own[len(own) * 2 // 5 :]) < sum(own) / 10:
                 continue
-            if max(own) <= threshold and sum(size > sum(own) / len(own) / 4 for size in own) > len(own) * 2 / 3:
+            if growing > len(own) * 2 / 3:
                 own = [sum(own) // len(own)] * len(own)  # they all grow, but an allocator takes pages in larger steps
             sizes[function] = {gain.owner: size for gain, size in zip(cases, own, strict=True) if size}
         return sizes

@@ -33,6 +33,8 @@ from pytest_torchguard.tracking.tracked import (
 )
 
 T = TypeVar("T")
+#: The generations up to which a garbage collection can go.
+YOUNG, FULL = 1, 2
 
 
 class TrackingOptions(NamedTuple):
@@ -190,6 +192,15 @@ class TrackerContext:
 
     def live_composites(self) -> list[Composite]:
         return list(self._composites.values())
+
+    def collect(self, generation: int) -> None:
+        """Collect garbage, without the stall that a loader in a reference cycle would cause."""
+        kept = [each.attributes().get(name) for each in self.live_composites() for name in each.type.keep_during_gc]
+        with self.clock.timing(), contextlib.ExitStack() as around:
+            for each in self.around_collections if generation == FULL else ():
+                around.enter_context(each())
+            gc.collect(generation)
+            kept.clear()
 
     def other_owners_have_threads(self) -> bool:
         """If so, a resource whose creation was not seen may be theirs."""

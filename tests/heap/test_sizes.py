@@ -22,11 +22,9 @@ def test_what_the_items_of_a_sample_share_counts_once(make):
 
 def test_the_largest_is_one_that_the_last_walk_did_not_find():
     kept = [bytes(10**7)]
-    first = Sizes(lambda module: False)
-    first.measure([kept])
+    known, walk = measured(kept).large, Sizes(lambda module: False)
     kept.insert(0, bytes(10**6))
-    second = Sizes(lambda module: False, frozenset(first.large))
-    assert list(map(id, second.chain_to(second.measure([kept]).largest))) == [id(kept), id(kept[0])]
+    assert list(map(id, walk.chain_to(walk.measure([kept], known).largest))) == [id(kept), id(kept[0])]
 
 
 def test_no_code_of_the_users_runs():

@@ -210,7 +210,7 @@ def test_frees(): LIBC.free(malloc(40 << 20))
 def test_keeps(n): RESULTS.append(malloc(1 << 20))
 
 @pytest.mark.parametrize("n", range(100))
-def test_warms_up(n): n < 20 and malloc(1 << 20)
+def test_warms_up(n): n < 20 and malloc(4 << 20)
 """
     ((test, note),) = by_test(suite.ini(LOW).write(MALLOC + source).guarded()).items()
     assert (test, note["subject"], note["holder"]) == ("test_keeps", "native", None)

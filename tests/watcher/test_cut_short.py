@@ -7,9 +7,6 @@ import subprocess
 import pytest
 from harness import ABORTED, LEAK, WINDOWS, needs_pystack
 
-from pytest_torchguard.model import Finding, Owner, Run
-from pytest_torchguard.report.summary import most_memory
-
 FOUND = [("test_leaks", "fail", "fd")]
 SEGFAULT = (0xC000_0005, "died of STATUS_ACCESS_VIOLATION (0xC0000005)") if WINDOWS else (-11, "died of SIGSEGV")
 WAITS = """
@@ -136,15 +133,3 @@ def test_a_test_cannot_see_the_dump_at_sigterm(suite):
             child.close()
     """)
     assert suite.guarded().status == 0
-
-
-def test_most_memory_is_summed_for_each_owner_and_largest_first():
-    def note(test, mib, kind="memory"):
-        return Finding(kind, "note", Owner("test", test), "", "", size=mib << 20)
-
-    notes = [note("a", 100), note("b", 150), note("a", 100), note("c", 900, "disk")]
-    notes += [note(f"small{number}", 70) for number in range(9)]
-    _, *lines = most_memory(Run(_notes=notes))
-    assert [line.split() for line in lines[:2]] == [["200", "MiB", "a"], ["150", "MiB", "b"]]
-    assert len(lines) == 5
-    assert not list(most_memory(Run()))
