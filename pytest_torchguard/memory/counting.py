@@ -2,7 +2,7 @@
 
 from pytest_torchguard.kinds.memory.meter import Meter
 from pytest_torchguard.memory.mappings import Mappings
-from pytest_torchguard.memory.totals import Gain, Totals
+from pytest_torchguard.memory.totals import RUNNERS_PART, Gain, Totals
 from pytest_torchguard.model import Owner
 from pytest_torchguard.system.backend import Sizes
 from pytest_torchguard.system.unmocked import unmocked
@@ -31,18 +31,16 @@ class Counting:
 
     def switched_to(self, scope: OwnerScope) -> None:
         """The time between two owners is the first one's, because pytest lets go of its objects only then."""
-        if (
-            scope is UNOWNED
-            or (gain := self.totals.of(_IMPORTS if scope.is_import else scope.owner, scope.code)) is self.running
-        ):
+        if scope is UNOWNED:
             return
-        if self._since is not None:
+        gain = self.totals.of(_IMPORTS if scope.is_import else scope.owner, scope.code)
+        if self._since is not None and gain is not self.running:
             self.count()
         # The cases of a function may add up to a lot, and none of that may pass for another function's.
-        has_cases = len(self.totals.cases[self.running.function]) > 1
-        if self._waiting and has_cases and gain.owner.type == "test" and gain.function != self.running.function:
+        function = self.running.function
+        if gain.function != function and self.totals.cases[function][1:2] and gain.owner.type == "test":
             self._read()
-        self.running, self._since = gain, unmocked.monotonic()
+        self.running, self._since = gain, self._since or unmocked.monotonic()
 
     def end_test(self) -> None:
         self.count()
@@ -53,17 +51,23 @@ class Counting:
         now, before, sizes, running = unmocked.monotonic(), self._sizes, self._system.sizes(), self.running
         self._waiting[running] = self._waiting.get(running, 1e-9) + now - (self._since or now)
         self._since, self._sizes = now, sizes
-        self.mappings.update(sizes.mapped, None if running.owner is _IMPORTS else running.owner)
-        if _differ(sizes, before):
-            self._waiting = {running: 1}
-        if exactly or now >= self._due or _differ(sizes, self._sizes_read):
+        if sizes != before:
+            self.mappings.update(sizes.mapped, None if running.owner is _IMPORTS else running.owner)
+            if _differ(sizes, before):
+                self._waiting = {running: 1}
+            exactly |= _differ(sizes, self._sizes_read)
+        if exactly or now >= self._due:
             self._read()
 
     def _read(self) -> None:
+        if not self._waiting:
+            return
         start, before, self.last = unmocked.monotonic(), self.last, self.meter.read()
         now = unmocked.monotonic()
         self._due, self._sizes_read = now + _PAUSE * (now - start), self._sizes
         waiting, self._waiting = self._waiting, {}
+        if abs(self.last.in_use - before.in_use) < RUNNERS_PART * len(waiting):  # too little to be worth sharing out
+            waiting = dict([waiting.popitem()])
         self.totals.charge(waiting, before, self.last)
 
     def skip(self) -> int:

@@ -16,8 +16,7 @@ from pytest_torchguard.memory.counting import Counting
 from pytest_torchguard.memory.cycles import Cycles
 from pytest_torchguard.memory.holders import Holders, Place
 from pytest_torchguard.memory.mappings import Mapping
-from pytest_torchguard.memory.totals import Gain
-from pytest_torchguard.memory.unheld import unheld
+from pytest_torchguard.memory.totals import RUNNERS_PART, Gain
 from pytest_torchguard.model import SESSION, function_key
 from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext
 
@@ -40,23 +39,30 @@ class Growth:
         self.holders = Holders(self._totals, self.counting.mappings, self._threshold)
         self._cycles = Cycles(self.counting, context)
         self._searched: set[str] = set()
+        self._is_searched_in_full = False
         #: The most that the allocator has kept free, beyond what it had before the tests.
         self._most_free = 0
+        self._last_seen = self.counting.last
         self._look()
 
-    def after_test(self) -> None:
+    def after_test(self) -> bool:
+        """Returns whether there has been a reading since the last test. Otherwise nothing can be due."""
         counting = self.counting
         counting.end_test()
+        if counting.last is self._last_seen:
+            return False
         free = counting.last.free - counting.first.free
         self._most_free = max(self._most_free, free)
         if free > self._threshold and self._context.options.cleanup:
             counting.trim()
+        self._last_seen = counting.last
+        return True
 
     def is_due(self, function: str) -> bool:
-        return self._totals.all_unexplained > self._next_total or self._is_due_by_itself(function)
+        return self._totals.left_of(None) > self._next_total or self._is_due_by_itself(function)
 
     def _is_due_by_itself(self, function: str) -> bool:
-        is_large = self._totals.unexplained[function] > self._threshold
+        is_large = self._totals.left_of(function) > self._threshold
         return is_large and function not in self._searched and self.holders.visited < _MOST_VISITED
 
     def search_after(self, function: str) -> None:
@@ -70,9 +76,9 @@ class Growth:
         else:
             self._next_total, function_or_run = self._next_total * _NEXT_SEARCH, None
         self._look()
-        if self._is_much_left(function_or_run) and self._cycles.may_search:
+        if self._totals.left_of(function_or_run) > self._threshold and self._cycles.may_search:
             self._cycles.search()
-        while self._totals.all_unexplained > self._next_total:
+        while self._totals.left_of(None) > self._next_total:
             self._next_total *= _NEXT_SEARCH
 
     def search_in_full(self, gain: Gain | None = None) -> None:
@@ -89,20 +95,19 @@ class Growth:
             sources = self._context.sources
             others = _one_each([*roots.library_globals(sources), *roots.platform_globals(sources)])
             self._look([place._replace(sort="library") for place in others])
+            self._is_searched_in_full = True
 
     def has_kept_much(self, gain: Gain | None = None) -> bool:
         self.counting.count(exactly=True)
-        kept = gain.size if gain else sum(each.size for each in self._totals.gains.values() if each.can_leak)
+        gains = [gain] if gain else self._totals.gains.values()
+        kept = sum(each.size - RUNNERS_PART for each in gains if each.can_leak)
         return kept > self._threshold or any(self._mapped_by(gain))
 
     def _mapped_by(self, gain: Gain | None) -> Iterator[Mapping]:
         return (each for each in self.counting.mappings.not_open() if gain is None or each.owner == gain.owner)
 
-    def _is_much_left(self, function: str | None) -> bool:
-        return (self._totals.unexplained[function] if function else self._totals.all_unexplained) > self._threshold
-
     def _is_much_left_of(self, gain: Gain | None) -> bool:
-        return gain.unexplained > self._threshold if gain else self._is_much_left(None)
+        return (gain.unexplained if gain else self._totals.left_of(None)) > self._threshold
 
     def _is_anything_left(self, gain: Gain | None) -> bool:
         return self._is_much_left_of(gain) or any(each not in self.holders.mapped for each in self._mapped_by(gain))
@@ -146,8 +151,11 @@ class Growth:
         yield Cause("free", "", "", {SESSION: self._most_free}, ("allocator",))
 
     def not_found(self) -> Iterator[Cause]:
-        """Only after `search_in_full`."""
-        return unheld(self._totals, list(self.holders.known.values()), self._threshold)
+        """Nothing, unless `search_in_full` has looked everywhere for a holder."""
+        if self._is_searched_in_full:
+            from pytest_torchguard.memory.unheld import unheld
+
+            yield from unheld(self._totals, list(self.holders.known.values()), self._threshold)
 
 
 def _one_each(found: list[Root]) -> list[Place]:

@@ -10,7 +10,7 @@ from pytest_torchguard.system.backend import Backend
 
 # Shared tensors, semaphores and anonymous shared mappings are of the kind shm. The rest are not files.
 _NOT_OURS = ("/dev/shm/torch_", "/dev/shm/sem.", "/dev/zero", "/dev/nvidia")
-_LINE = re.compile(rb"(\w+)-(\w+) r.(.). \w+ \S+ \d+ +(/.*)")
+_LINE = rb"(\w+)-(\w+) r.(.). \w+ \S+ \d+ +(/.*)"
 
 
 class Mapping(NamedTuple):
@@ -65,7 +65,7 @@ class Mappings:
 
 def _files(lines: set[bytes]) -> dict[bytes, tuple[int, int, str]]:
     """By addresses and inode, those that can hold data: no part of a library, which has code to execute too."""
-    rows = [row for row in map(_LINE.match, lines) if row]
+    rows = [row for line in lines if b"/" in line and (row := re.match(_LINE, line))]
     libraries = {row[4] for row in rows if row[3] == b"x"}
     return {
         row[0][: row.start(4)].rstrip(): (int(row[1], 16), int(row[2], 16), path)

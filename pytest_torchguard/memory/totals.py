@@ -14,6 +14,8 @@ from pytest_torchguard.model import Owner, function_key
 
 #: What is freed is taken for an earlier gain of its own size, if that is large, recent and no further off than this.
 _TELLING_SIZE, _RECENT, _TOLERANCE = 1 << 20, 1000, 0.05
+#: In bytes: a little more than what pytest keeps of every test, which is mostly its reports.
+RUNNERS_PART = 6 << 10
 
 
 @dataclass(eq=False, slots=True)
@@ -72,6 +74,12 @@ class Totals:
             gain = self.gains[owner] = Gain(owner, function_key(owner.name), code.co_names if code else ())
             self.cases[gain.function].append(gain)
         return gain
+
+    def left_of(self, function: str | None) -> int:
+        """What is unexplained of this function's growth, or else of all, beyond what pytest itself keeps."""
+        if function is None:
+            return self.all_unexplained - RUNNERS_PART * len(self.gains)
+        return self.unexplained[function] - RUNNERS_PART * len(self.cases[function])
 
     def charge(self, shares: Mapping[Gain, float], before: Reading, after: Reading) -> None:
         """These owners have run between the two readings. Each gets a part of the change, by its share."""

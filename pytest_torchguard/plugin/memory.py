@@ -81,7 +81,8 @@ class MemoryWatch:
             self._searching(None, lambda: self._search_after(function_key(nodeid)), BaseException)
 
     def _count(self, nodeid: str) -> bool:
-        self._growth.after_test()
+        if not self._growth.after_test():
+            return False
         self._progress.post_totals()
         return self._growth.is_due(function_key(nodeid))
 
