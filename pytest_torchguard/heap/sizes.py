@@ -3,6 +3,7 @@
 import builtins
 import collections
 import contextlib
+import itertools
 import mmap
 import sys
 import types
@@ -95,12 +96,12 @@ class Sizes:
                 result.sizes[plan.sort] += int(size * weight)
                 if size >= _LARGE:
                     result.large.add((address, size))
-                if size * weight > largest and (address, size) not in known:
+                if size * weight >= largest and (address, size) not in known:
                     largest, result.largest = size * weight, item
                 if plan.is_opaque:
                     result.opaque_count, result.opaque = result.opaque_count + weight, item
                 most = _MOST_ITEMS if len(met) - start < _MANY_OBJECTS else _FEWEST_ITEMS
-                for inner, share in _sample(list(plan.expand(item)), most):
+                for inner, share in _sample(item if type(item) is list else list(plan.expand(item)), most):
                     if (inner_key := id(inner)) not in met and (enters is None or enters(inner)):
                         met[inner_key] = inner, item
                         following[inner_key] = weight * share, inner_key if share > 1 else sampled
@@ -154,7 +155,7 @@ class Sizes:
 def _sample(items: list[object], most: int) -> Iterator[tuple[object, float]]:
     """Each with how many items it stands for. Both ends are taken in full, since new items are likely there."""
     if len(items) <= most:
-        return ((item, 1) for item in items)
+        return zip(items[:], itertools.repeat(1))
     end = most // 4
     middle = items[end : -end : (len(items) // (2 * end)) | 1]  # an odd step, as a dict's keys and values take turns
     share = (len(items) - 2 * end) / len(middle)

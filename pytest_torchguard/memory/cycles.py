@@ -35,6 +35,12 @@ class Cycles:
     def may_search(self) -> bool:
         return self._searches < _MOST_SEARCHES
 
+    @property
+    def have_grown(self) -> bool:
+        """Whether the functions that are known to leave cycles have left more since the last collection."""
+        totals = self._counting.totals
+        return any(totals.left_of(function) > self._threshold / 100 for function in totals.garbage)
+
     def search(self) -> None:
         self._is_asked = True
         self._context.collect(FULL)

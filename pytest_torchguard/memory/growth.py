@@ -28,10 +28,11 @@ _HOLD_NOTHING = frozenset(map(id, (int, float, bool, type(None))))
 
 
 class Growth:
-    def __init__(self, context: TrackerContext, of_runner: Callable[[], list[Place]]) -> None:
-        """`of_runner` gives the places that only the test runner knows."""
+    def __init__(self, context: TrackerContext, of_runner: Callable[[], list[Place]], processes: int) -> None:
+        """`of_runner` gives the places that only the test runner knows. It spreads the tests over `processes`."""
         self._context = context
         self._of_runner = of_runner
+        self._processes = processes
         self._threshold = context.options.size_threshold
         self._next_total = max(1, self._threshold)
         self.counting = Counting(context)
@@ -70,13 +71,13 @@ class Growth:
         self._collect_young()
         if not self.is_due(function):
             return
-        if self._is_due_by_itself(function):
+        is_by_itself = self._is_due_by_itself(function)
+        if is_by_itself:
             self._searched.add(function)
-            function_or_run = function
         else:
-            self._next_total, function_or_run = self._next_total * _NEXT_SEARCH, None
+            self._next_total *= _NEXT_SEARCH
         self._look()
-        if self._totals.left_of(function_or_run) > self._threshold and self._cycles.may_search:
+        if self._totals.left_of(function if is_by_itself else None) > self._threshold and self._cycles.may_search:
             self._cycles.search()
         while self._totals.left_of(None) > self._next_total:
             self._next_total *= _NEXT_SEARCH
@@ -89,7 +90,7 @@ class Growth:
         self._look()
         if self._is_much_left_of(gain):
             self._cycles.search()
-        elif self._is_anything_left(gain):
+        elif self._is_anything_left(gain) or (gain is None and self._cycles.have_grown):
             self._context.collect(FULL)
         if self._is_anything_left(gain):
             sources = self._context.sources
@@ -99,9 +100,16 @@ class Growth:
 
     def has_kept_much(self, gain: Gain | None = None) -> bool:
         self.counting.count(exactly=True)
-        gains = [gain] if gain else self._totals.gains.values()
-        kept = sum(each.size - RUNNERS_PART for each in gains if each.can_leak)
-        return kept > self._threshold or any(self._mapped_by(gain))
+        if gain:
+            return gain.size > self._threshold or any(self._mapped_by(gain))
+        kept = sum(each.size - RUNNERS_PART for each in self._totals.gains.values() if each.can_leak)
+        # What a search has found may have gone since.
+        found = sum(holder.shares.total() for holder in self.holders.known.values() if not holder.is_meant)
+        return (
+            max(kept, found) > self._threshold / self._processes
+            or self._cycles.have_grown
+            or any(self._mapped_by(None))
+        )
 
     def _mapped_by(self, gain: Gain | None) -> Iterator[Mapping]:
         return (each for each in self.counting.mappings.not_open() if gain is None or each.owner == gain.owner)
@@ -127,26 +135,16 @@ class Growth:
     def found(self) -> Iterator[Cause]:
         """The holders and cycles that the searches so far have named."""
         for holder in self.holders.known.values():
-            if holder.is_meant or holder.is_full or not holder.shares:
-                continue
-            if holder.drops_items and max(holder.shares.values()) <= self._threshold:
+            if not holder.shares or holder.is_meant or holder.is_bounded(self._threshold):
                 continue
             for function, sizes in self._totals.lasting(holder.shares, self._threshold).items():
                 _, path, sorts = holder.added[function]
                 yield Cause("held", holder.key, function, sizes, sorts, path.text, path.cache)
         for mapping in self._mapped_by(None):
             if mapping in self.holders.mapped:
-                path = self.holders.mapped[mapping]
-                size, name = mapping.end - mapping.start, mapping.path.removesuffix(" (deleted)")
-                yield Cause(
-                    "mapped",
-                    mapping.path,
-                    function_key(mapping.owner.name),
-                    {mapping.owner: size},
-                    (name,),
-                    path.text,
-                    path.cache,
-                )
+                text, _, cache = self.holders.mapped[mapping]
+                shares, names = {mapping.owner: mapping.end - mapping.start}, (mapping.path.removesuffix(" (deleted)"),)
+                yield Cause("mapped", mapping.path, function_key(mapping.owner.name), shares, names, text, cache)
         yield from self._cycles.found()
         yield Cause("free", "", "", {SESSION: self._most_free}, ("allocator",))
 

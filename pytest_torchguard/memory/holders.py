@@ -2,12 +2,12 @@
 
 import collections
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from pytest_torchguard.heap.handles import is_a
-from pytest_torchguard.heap.paths import LRU_CACHE, ReferencePath, follow, reference_path
+from pytest_torchguard.heap.paths import ReferencePath, follow, reference_path
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.sizes import Measured, Sizes
+from pytest_torchguard.memory.bounded import Ends, ends_of_largest, is_full
 from pytest_torchguard.memory.mappings import Mapping, Mappings
 from pytest_torchguard.memory.totals import Gain, Shares, Totals
 
@@ -47,14 +47,16 @@ class Holder:
     added: dict[str, Added] = field(default_factory=dict)
     #: The id of the last object on the latest such path that is no string or bytes, which no walk looks for.
     handle: int = 0
-    #: Whether that path leads through a cache that has reached its limit.
+    #: Of that path. See `bounded.py`.
     is_full: bool = False
-    #: The ids of the largest container on that path and of its oldest item, and whether it has dropped such an item.
-    oldest: tuple[int, int] = (0, 0)
+    ends: Ends = field(default_factory=Ends)
     drops_items: bool = False
     #: The path to an object that does not tell its size, and the tests that grew while it gained such objects.
     opaque_path: ReferencePath | None = None
     suspects: set[Gain] = field(default_factory=set)
+
+    def is_bounded(self, threshold: int) -> bool:
+        return self.is_full or (self.drops_items and max(self.shares.values()) <= threshold)
 
 
 class _Found(NamedTuple):
@@ -153,9 +155,9 @@ def _add(holder: Holder, shares: dict[Gain, int], now: _Found) -> None:
     if not holder.shares or now.measured.largest is None:
         return
     chain = now.walk.chain_to(now.measured.largest)
-    if (oldest := _oldest(chain))[0] == holder.oldest[0]:
-        holder.drops_items |= oldest != holder.oldest
-    holder.is_full = any(map(_is_full, chain))
+    ends = ends_of_largest(chain)
+    holder.drops_items |= ends.has_dropped_items_of(holder.ends)
+    holder.is_full = is_full(chain)
     if not shares:
         return
     grown, by_function = now.measured.sizes - holder.sizes, collections.Counter[str]()
@@ -166,20 +168,4 @@ def _add(holder: Holder, shares: dict[Gain, int], now: _Found) -> None:
     for function, size in by_function.items():
         if function not in holder.added or size >= holder.added[function].size:
             holder.added[function] = Added(size, path, sorts)
-    holder.oldest, holder.handle = oldest, id(chain[-2] if chain[1:] and type(chain[-1]) in (str, bytes) else chain[-1])
-
-
-def _is_full(item: Any) -> bool:
-    if type(item) is LRU_CACHE:
-        return bool(item.cache_info().currsize == item.cache_info().maxsize)
-    return type(item) is collections.deque and len(item) == item.maxlen
-
-
-def _oldest(chain: list[Any]) -> tuple[int, int]:
-    containers = [
-        (cls.__len__(link), id(link), id(next(iter(items(link)), None)))
-        for link in chain
-        for cls, items in ((dict, dict.values), (list, list.__iter__))
-        if is_a(link, cls)
-    ]
-    return max(containers, default=(0, 0, 0))[1:]
+    holder.ends, holder.handle = ends, id(chain[-2] if chain[1:] and type(chain[-1]) in (str, bytes) else chain[-1])

@@ -47,24 +47,33 @@ def _unfinished(mailbox: Mailbox) -> list[Mailbox]:
     return [each for each in (mailbox, *mailbox.workers()) if not each.has(_FINISHED)]
 
 
-def causes_so_far(mailbox: Mailbox) -> list[Cause]:
-    """As of the last search in each process that has not come to its end."""
-    return [cause for each in _unfinished(mailbox) for cause in each.last(_CAUSES) or ()]
+def _functions(mailbox: Mailbox) -> dict[str, tuple[int, int]]:
+    """What each had kept, and in how many cases."""
+    return {function: kept for *_, changed in mailbox.read(_TOTALS) for function, kept in changed.items()}
+
+
+def causes_so_far(mailbox: Mailbox) -> Iterator[Cause]:
+    """As of the last search in each process that has not come to its end, less what has been given back since."""
+    for each in _unfinished(mailbox):
+        kept = _functions(each)
+        for cause in each.last(_CAUSES) or ():
+            if cause.sort != "held" or kept.get(cause.function, (0, 0))[0] > cause.size / 2:
+                yield cause
 
 
 def most_memory(mailbox: Mailbox) -> Iterator[str]:
     """The test functions that had kept the most, in those processes."""
     sizes, cases, in_use, resident = collections.Counter[str](), collections.Counter[str](), 0, 0
-    for records in filter(None, (each.read(_TOTALS) for each in _unfinished(mailbox))):
-        in_use, resident = in_use + records[-1][0], resident + records[-1][1]
-        for function, (size, count) in {
-            key: value for *_, changed in records for key, value in changed.items()
-        }.items():
+    for each in _unfinished(mailbox):
+        if last := each.last(_TOTALS):
+            in_use, resident = in_use + last[0], resident + last[1]
+        for function, (size, count) in _functions(each).items():
             sizes[function] += size
             cases[function] += count
     if resident:
         kept = f"Finished tests had kept {in_bytes(sizes.total())}"
         yield f"torchguard: {in_bytes(resident)} was in RAM, and {in_bytes(in_use)} was in use. {kept}."
-    for function, size in (each for each in sizes.most_common(_SHOWN) if each[1] >= max(1, sizes.total() / 100)):
+    for function, size in sizes.most_common(_SHOWN):
         rate = f" ({cases[function]} cases, {in_bytes(size / cases[function])} each)" if cases[function] > 1 else ""
-        yield printable(f"{in_bytes(size):>12}  {function}{rate}")
+        if size >= max(_STEP / 4, sizes.most_common(1)[0][1] / 20):
+            yield printable(f"{in_bytes(size):>12}  {function}{rate}")

@@ -22,7 +22,7 @@ from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
 from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers, watch_expected_errors
 from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
-from pytest_torchguard.plugin.memory import MemoryWatch
+from pytest_torchguard.plugin.memory import MEMORY, MemoryWatch
 from pytest_torchguard.plugin.references import PytestReferences, SubtestParameters, Tracebacks
 from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
 from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
@@ -37,6 +37,7 @@ from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 if TYPE_CHECKING:
     from pytest_torchguard.blame.findings import Reported
+    from pytest_torchguard.plugin.memory_rules import EnforcedMemory
 
 __tracebackhide__ = True
 
@@ -92,8 +93,9 @@ class Guard:
         self._failed_tries: list[OwnerScope] = []
         self._interrupted = False
         self._tracebacks = Tracebacks()
-        #: Set by `watch_memory`.
-        self.memory: MemoryWatch | None = None
+        #: Set by `watch_memory`. The second only if a rule may make host memory fail.
+        self._memory: MemoryWatch | None = None
+        self.enforced_memory: EnforcedMemory | None = None
         self._gate = ReportGate(config)
         self._reports = ReportWriter(policy, self._faults)
         self._last_teardown = LastTeardown()
@@ -109,10 +111,16 @@ class Guard:
         watch_expected_errors(self._patches, scopes.context.note_error)
 
     def watch_memory(self, config: pytest.Config, items: list[pytest.Item], watcher: Mailbox | None) -> None:
-        if "memory" in self.scopes.trackers:
-            with self._faults.contained("memory"):
-                self.memory = MemoryWatch(items, self.scopes, self.policy.settings, self._tracebacks, watcher)
-                config.pluginmanager.register(self.memory)
+        """Not in a fork that runs one test, whose memory ends with it."""
+        if MEMORY not in self.scopes.trackers:
+            return
+        with self._faults.contained(MEMORY):
+            self._memory = MemoryWatch(config, items, self.scopes, self._tracebacks, watcher)
+            config.pluginmanager.register(self._memory)
+            if any(rule.kind in (MEMORY, "*") for rule in self.policy.settings.fail):
+                from pytest_torchguard.plugin.memory_rules import EnforcedMemory
+
+                self.enforced_memory = EnforcedMemory(self._memory, self.policy.settings)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -176,11 +184,11 @@ class Guard:
         """Check the test, write the verdict into its reports, and let them go out."""
         self._leave_scope(test)
         own: list[Finding] = []
-        if self.memory and (marks := test.marks):
-            owner = test.scope.owner
-            test.found_inside += self.memory.check(
-                owner, marks, lambda: self._options_for_test(test, marks).runner.drop()
-            )
+        if test.marks and self._memory:
+            self._memory.guarded[test.scope.owner] = test.marks
+        if test.marks and self.enforced_memory:
+            drop = self._options_for_test(test, test.marks).runner.drop
+            test.found_inside += self.enforced_memory.check(test.scope.owner, test.marks, drop)
         if test.marks and (test.found_inside or self._checks.is_needed(test.scope)):
             own = self._checks.final(test.scope, self._options_for_test(test, test.marks), test.found_inside)
         self._checks.close(test.scope)
@@ -267,8 +275,8 @@ class Guard:
 
     def _check_fixture(self, fixture: WiderFixture, test: RunningTest | None) -> None:
         if fixture.marks and not self._interrupted:
-            if self.memory:
-                self.memory.guarded[fixture.scope.owner] = fixture.marks
+            if self._memory:
+                self._memory.guarded[fixture.scope.owner] = fixture.marks
             if not fixture.failed:
                 self._fixtures_checked.add(fixture.scope.owner.name)
             if found := self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
@@ -310,5 +318,5 @@ class Guard:
 
     def session_payload(self) -> SessionPayload:
         unchecked = self.scopes.context.unchecked
-        memory = self.memory.causes(search=not self._interrupted) if self.memory else []
+        memory = self._memory.causes() if self._memory else []
         return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked, memory)

@@ -28,7 +28,7 @@ INI_VALUES = {
     "torchguard_exit_timeout": "Seconds that interpreter exit may take; 0 leaves it unwatched (default: 60).",
     "torchguard_bisect_budget": "Seconds of replays, for a bad exit and for test order; 0 is off (default: 300).",
     "torchguard_stall": "Seconds after which a running test has all stacks shown; 0 is off (default: 0).",
-    "torchguard_size_threshold": "MiB of host memory, or of temporary files, that a test may leave (default: 64).",
+    "torchguard_size_threshold": "MiB of host memory, or of temporary files, that tests may leave (default: 64).",
 }
 INI_RULES = {
     "torchguard_allow": "Rules, one a line: accept these findings.",

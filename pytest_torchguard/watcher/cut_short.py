@@ -115,8 +115,9 @@ def _run_so_far(mailbox: Mailbox) -> Run:
     for finding in mailbox.read("findings"):
         run.add(finding)
     run.samples, settings = mailbox.read("samples"), mailbox.last("info").settings
-    for note in (under_rules(each, settings.rules()) for each in to_notes(causes_so_far(mailbox), settings)):
-        run.add(note)
+    for note in to_notes(causes_so_far(mailbox), settings):
+        if not under_rules(note, settings.rules()).accepted_by:  # no rule makes it fail: it might have been given back
+            run.add(note)
     if not mailbox.is_whole():
         run.faults["a part of this report"] = Fault(RECORDS_LOST)
     return run

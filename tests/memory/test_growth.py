@@ -142,7 +142,7 @@ def test_threshold_and_enforcing_without_torch(suite):
 @pytest.mark.parametrize("args", [(), SPREAD], ids=["serial", "xdist"])
 def test_one_note_for_each_holder_that_many_tests_fill(suite, args):
     many = "".join(f"def test_{n}(): load({n})\n" for n in range(60))
-    suite.ini(LOW).write(f"from shards import load\n{many}", "test_many.py")
+    suite.ini("torchguard_size_threshold = 40").write(f"from shards import load\n{many}", "test_many.py")
     suite.write("CACHE = {}\ndef load(n): CACHE[n] = b'x' * 2**20", "shards.py").write("""
         import pytest
         OLD = b"x" * (60 << 20)
@@ -242,7 +242,7 @@ def test_a_cycle_that_only_a_full_collection_frees(suite, file):
     """)
     ((test, note),) = by_test(suite.guarded()).items()
     assert (test, note["subject"], note["holder"]) == ("test_leaves_it", "cycle", "Trainer.hooks[0].__self__")
-    assert mebibytes(note) == pytest.approx(40, rel=0.2)
+    assert mebibytes(note) == pytest.approx(40, abs=4)
 
 
 def test_what_is_bounded_or_let_go_of_gives_no_note(suite):
@@ -285,6 +285,25 @@ def test_what_is_bounded_or_let_go_of_gives_no_note(suite):
     """)
     suite.write("TABLE = b'x' * (40 << 20)", "table.py")
     assert by_test(suite.guarded()) == {}
+
+
+def test_what_a_search_has_found_may_still_be_given_back(suite):
+    suite.ini(LOW).write("KEPT = []\ndef test_a(): KEPT.append(b'x' * (40 << 20))\ndef test_b(): KEPT.clear()")
+    assert by_test(suite.guarded()) == {}
+
+
+def test_a_holder_that_changes_at_its_start_is_no_bounded_cache(suite):
+    suite.ini(LOW).write("""
+        import pytest
+        NEWEST_FIRST, BY_NAME = [], {}
+
+        @pytest.mark.parametrize("n", range(40))
+        def test_inserts(n): NEWEST_FIRST.insert(0, b"x" * 2**20)
+
+        @pytest.mark.parametrize("n", range(40))
+        def test_latest(n): BY_NAME["latest"] = BY_NAME[n] = b"x" * 2**20
+    """)
+    assert by_test(suite.guarded()).keys() == {"test_inserts", "test_latest"}
 
 
 def test_only_guarded_tests_get_a_note(suite):
