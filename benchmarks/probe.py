@@ -45,13 +45,15 @@ def pytest_configure(config):
         from pytest_torchguard.blame.scopes import Scopes
         from pytest_torchguard.plugin.checks import Checks
         from pytest_torchguard.plugin.guard import Guard
+        from pytest_torchguard.plugin.memory import MemoryWatch
         from pytest_torchguard.system.patching import Patches
 
         gc.callbacks.append(_time_own_collections)
         for cls, names in [
-            (Scopes, ["__init__", "poll", "close"]),
+            (Scopes, ["__init__", "begin_tests", "poll", "close"]),
             (Checks, ["early", "final", "explain"]),
             (Guard, ["__init__"]),
+            (MemoryWatch, ["__init__", "_count", "searching"]),
             (Patches, ["notify"]),
         ]:
             for name in names:

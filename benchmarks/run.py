@@ -17,6 +17,7 @@ from unittest import mock
 
 import workloads
 from runner import BARE, CHECKERS, OURS, project, run
+from suites import SUITES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from harness import SCENARIOS, expectations
@@ -140,23 +141,19 @@ def children(options):
 
 
 def real(options):
-    if not options.suite:
-        return
     guarded = (*OURS, "--probe-own-time")
-
-    def measure(folder, *args):
-        return probed(folder, *args, *shlex.split(options.suite_args))
-
-    measure(options.suite, "--collect-only")  # fills the bytecode caches
-    pairs = interleaved(options.suite, [guarded], options.pairs, measure)
-    bare, ours = ([pair[args] for pair in pairs] for args in (BARE, guarded))
-    seconds = statistics.median(each["seconds"] for each in bare)
-    yield (
-        f"{len(bare[0]['ends'])} tests in {options.suite.name}, {seconds:.0f} s",
-        spread([our["seconds"] / plain["seconds"] for our, plain in zip(ours, bare, strict=True)], 3),
-        spread([our["seconds"] / (our["seconds"] - our["own"]) for our in ours], 3),
-        spread([1 + our["collecting"] / (our["seconds"] - our["own"]) for our in ours], 3),
-    )
+    for suite in SUITES if options.projects else ():
+        folder, selection = options.projects / suite.folder, shlex.split(suite.args)
+        probed(folder, *OURS, "--collect-only", *selection)  # fills the bytecode caches
+        pairs = interleaved(folder, [guarded], options.pairs, lambda *args, last=selection: probed(*args, *last))
+        bare, ours = ([pair[args] for pair in pairs] for args in (BARE, guarded))
+        seconds = statistics.median(each["seconds"] for each in bare)
+        yield (
+            f"{suite.title} ({len(bare[0]['ends']):,} tests, {seconds:.0f} s)",
+            spread([our["seconds"] / plain["seconds"] for our, plain in zip(ours, bare, strict=True)]),
+            spread([our["seconds"] / (our["seconds"] - our["own"]) for our in ours], 3),
+            spread([1 + our["collecting"] / (our["seconds"] - our["own"]) for our in ours], 3),
+        )
 
 
 def per_test(ends):
@@ -282,7 +279,8 @@ def main():
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}; default: all")
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--tests", type=int, default=50, help="tests for the table of other checkers")
-    parser.add_argument("--suite", type=Path, help="the folder of a real project, for the tables `real` and `children`")
+    parser.add_argument("--projects", type=Path, help="the folder with the sources that suites.py names, for `real`")
+    parser.add_argument("--suite", type=Path, help="the folder of a real project, for the table `children`")
     parser.add_argument("--suite-args", default="", help="its pytest arguments")
     options = parser.parse_args()
     if unknown := set(options.tables) - TABLES.keys():
