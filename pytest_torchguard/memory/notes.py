@@ -68,7 +68,7 @@ _WORDS: dict[Sort, _Words] = {
     "free": _Words(
         _ALLOCATOR,
         "was free, but the allocator kept it",
-        "no test is to blame: small objects lie between the freed blocks, so the heap can't shrink",
+        "no test is to blame: the heap can't shrink past small objects that are in use",
         "Set MALLOC_MMAP_THRESHOLD_=1048576 before pytest starts, or pass --torchguard-cleanup to give the pages back.",
     ),
     "unknown": _Words(
