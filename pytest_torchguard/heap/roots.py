@@ -1,14 +1,17 @@
 """Where a search for a holder starts: the globals of modules, and the local variables of other threads."""
 
+import collections
 import contextvars
+import gc
 import inspect
 import signal
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import FrameType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a
+from pytest_torchguard.heap.tensors import instances, tensor_readers
 from pytest_torchguard.heap.walk import Walk, may_hold_something
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
 from pytest_torchguard.system.unmocked import unmocked
@@ -70,9 +73,30 @@ def library_globals(sources: SourceFiles) -> list[Root]:
     return _globals(sources, lambda name, code_origin: code_origin is CodeOrigin.LIBRARY)
 
 
-def platform_globals(sources: SourceFiles) -> list[Root]:
-    """Those of the standard library, torch and pytest."""
-    return _globals(sources, lambda name, code_origin: code_origin is CodeOrigin.PLATFORM)
+def globals_of_all_others(sources: SourceFiles) -> list[Root]:
+    """Those of every module but the user's and ours. In place of each class, it gives the class's own attributes."""
+    found = []
+    for root in _globals(sources, lambda name, code_origin: code_origin in (CodeOrigin.LIBRARY, CodeOrigin.PLATFORM)):
+        if not is_a(root.value, type):
+            found.append(root)
+            continue
+        members = class_attributes(root.value)  # type: ignore[arg-type]
+        if type(module := members.get("__module__")) is str and module == root.module:
+            held = ((name, value) for name, value in list(members.items()) if may_hold_something(value))
+            found += [Root(root.module, f"{root.variable}.{name}", value) for name, value in held]
+    return found
+
+
+def instances_by_class(sources: SourceFiles) -> list[list[Root]]:
+    """All tensors, and the instances of the user's classes. Some have no path from any global."""
+    heap = gc.get_objects()
+    classes: list[Any] = [root for root in user_globals(sources) if is_a(root.value, type)]
+    own = [root.value for root in classes if class_attributes(root.value).get("__module__") == root.module]
+    found = collections.defaultdict(list)
+    for item in instances(heap, *own, *(cls for cls, _ in tensor_readers())):
+        name = type.__dict__["__name__"].__get__(type(item))
+        found[name].append(Root("", name, item, "native code, such as atexit's list"))
+    return list(found.values())
 
 
 def torch_globals(sources: SourceFiles) -> list[Root]:

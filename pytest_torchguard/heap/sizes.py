@@ -69,6 +69,8 @@ class Sizes:
         self._met: dict[int, tuple[object, object]] = {}
         #: By address: by how much the data was overrated, if a second object turns out to share it.
         self._surplus: dict[int, float] = {}
+        #: The ids of the classes of which some objects have stood for others.
+        self.sampled: set[int] = set()
 
     @property
     def visited(self) -> int:
@@ -98,6 +100,8 @@ class Sizes:
                     result.large.add((address, size))
                 if size * weight >= largest and (address, size) not in known:
                     largest, result.largest = size * weight, item
+                if weight > 1:
+                    self.sampled.add(id(type(item)))
                 if plan.is_opaque:
                     result.opaque_count, result.opaque = result.opaque_count + weight, item
                 most = _MOST_ITEMS if len(met) - start < _MANY_OBJECTS else _FEWEST_ITEMS

@@ -24,6 +24,8 @@ class Cause(NamedTuple):
     holder: str = ""
     #: The function on that path whose `lru_cache` keeps it.
     cache: str | None = None
+    #: Whether its process was killed before the last search.
+    is_unconfirmed: bool = False
 
     @property
     def size(self) -> int:

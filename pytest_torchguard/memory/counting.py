@@ -42,8 +42,8 @@ class Counting:
             self._read()
         self.running, self._since = gain, self._since or unmocked.monotonic()
 
-    def end_test(self) -> None:
-        self.count()
+    def end_test(self, *, exactly: bool) -> None:
+        self.count(exactly=exactly)
         self._since = None
 
     def count(self, *, exactly: bool = False) -> None:

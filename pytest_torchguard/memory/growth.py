@@ -39,6 +39,8 @@ class Growth:
         self._totals = self.counting.totals
         self.holders = Holders(self._totals, self.counting.mappings, self._threshold)
         self._cycles = Cycles(self.counting, context)
+        #: Whether Python's automatic collections are on.
+        self.collects_by_itself = True
         self._searched: set[str] = set()
         self._is_searched_in_full = False
         #: The most that the allocator has kept free, beyond what it had before the tests.
@@ -46,10 +48,10 @@ class Growth:
         self._last_seen = self.counting.last
         self._look()
 
-    def after_test(self) -> bool:
+    def after_test(self, *, exactly: bool = False) -> bool:
         """Returns whether there has been a reading since the last test. Otherwise nothing can be due."""
         counting = self.counting
-        counting.end_test()
+        counting.end_test(exactly=exactly)
         if counting.last is self._last_seen:
             return False
         free = counting.last.free - counting.first.free
@@ -94,8 +96,9 @@ class Growth:
             self._context.collect(FULL)
         if self._is_anything_left(gain):
             sources = self._context.sources
-            others = _one_each([*roots.library_globals(sources), *roots.platform_globals(sources)])
-            self._look([place._replace(sort="library") for place in others])
+            others = [place._replace(sort="library") for place in _one_each(roots.globals_of_all_others(sources))]
+            by_class = sorted(roots.instances_by_class(sources), key=len)  # a model before its tensors
+            self._look([*others, *(Place(same[0].name, same, sort="instances") for same in by_class)])
             self._is_searched_in_full = True
 
     def has_kept_much(self, gain: Gain | None = None) -> bool:
@@ -121,8 +124,9 @@ class Growth:
         return self._is_much_left_of(gain) or any(each not in self.holders.mapped for each in self._mapped_by(gain))
 
     def _collect_young(self) -> None:
-        """Python would soon do that too, so what it frees is no cause."""
-        self._context.collect(YOUNG)
+        """Python does that often by itself, so what it frees is no cause, unless the user has switched that off."""
+        if self.collects_by_itself:
+            self._context.collect(YOUNG)
         self.counting.count(exactly=True)
 
     def _look(self, others: Sequence[Place] = ()) -> None:

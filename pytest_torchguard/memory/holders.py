@@ -22,8 +22,13 @@ class Place(NamedTuple):
     roots: list[Root]
     #: If set, only this function's tests can have filled it.
     function: str = ""
-    #: "meant" is for what is meant to hold memory, as a fixture is. A "library" was not measured before the tests.
-    sort: Literal["project", "meant", "library"] = "project"
+    #: "meant" is for what is meant to hold memory, as a fixture is. "instances" are all objects of one class.
+    sort: Literal["project", "meant", "library", "instances"] = "project"
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether every look measures it, from before the first test on."""
+        return self.sort in ("project", "meant")
 
 
 class Added(NamedTuple):
@@ -84,10 +89,12 @@ class Holders:
 
     def look(self, places: list[Place]) -> None:
         """The first look finds no gains to share out, and so only notes what is there before the tests."""
-        modules = {root.module for place in places for root in place.roots}
+        modules = {root.module for place in places if place.is_watched for root in place.roots}
         walk = Sizes(modules.__contains__, self._mappings.finder())
         found, self.mapped = dict[Holder, _Found](), {}
         for place in places:
+            if place.sort == "instances" and id(type(place.roots[0].value)) in walk.sampled:
+                continue  # those that the walk has not met may have been counted all the same
             known = self.known[place.key].large if place.key in self.known else ()
             now = _Found(place, walk.measure([root.value for root in place.roots], known), walk)
             for mapping, item in now.measured.mapped.items() if place.sort != "meant" else ():
@@ -111,7 +118,8 @@ class Holders:
             candidates[gain.function].append(gain)
         for holder in sorted(found, key=lambda holder: (not found[holder].place.function, -changes[holder])):
             place = found[holder].place
-            gains = totals.gains.values() if place.sort == "library" else candidates[place.function]
+            of_tests = (gain for gain in totals.gains.values() if gain.owner.type == "test")
+            gains = candidates[place.function] if place.is_watched else of_tests
             size, variable = changes[holder], place.roots[0].variable
             shares = totals.explain(size, gains, holder.shares, variable) if size >= _SMALL else {}
             _add(holder, shares, found[holder])
@@ -126,7 +134,7 @@ class Holders:
 
     def _counts(self, place: Place, measured: Measured) -> bool:
         size = measured.sizes.total()
-        if place.sort == "library" and place.key not in self.known:  # it may always have been that large
+        if not (place.is_watched or place.key in self.known):  # it may always have been that large
             return self._threshold / 2 <= size <= 1.25 * self._totals.all_unexplained
         return size >= _SMALL or measured.opaque_count > 0
 

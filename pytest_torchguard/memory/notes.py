@@ -23,6 +23,7 @@ _SHOWN = 5
 #: Any allocator keeps about what the largest test needed. So it takes this many times the threshold to get a note.
 _ALLOCATOR_FACTOR = 4
 _ALLOCATOR = "allocator"
+_DROP_IT = "Drop it, or keep it in a fixture."
 #: In bytes. A tensor of just the threshold's size gets no note for the objects that hold its data.
 _AROUND_THE_DATA = 8 << 10
 
@@ -38,12 +39,12 @@ class _Words(NamedTuple):
 
 
 _WORDS: dict[Sort, _Words] = {
-    "held": _Words("host_memory", "is still in host memory", MAY_BE_A_CACHE, KIND.advice["host_memory"]),
+    "held": _Words("host_memory", "is still in host memory", MAY_BE_A_CACHE, _DROP_IT),
     "likely": _Words(
         "host_memory",
         "is still in host memory",
         "that holder is only likely: the tests added it as they grew, but it does not tell its size",
-        "Drop it, or keep it in a fixture.",
+        _DROP_IT,
     ),
     "mapped": _Words(
         "mapped_file",
@@ -69,7 +70,8 @@ _WORDS: dict[Sort, _Words] = {
         _ALLOCATOR,
         "was free, but the allocator kept it",
         "no test is to blame: the heap can't shrink past small objects that are in use",
-        "Set MALLOC_MMAP_THRESHOLD_=1048576 before pytest starts, or pass --torchguard-cleanup to give the pages back.",
+        "Set MALLOC_MMAP_THRESHOLD_=1048576 before pytest starts, so that each block of 1 MiB or more goes back when "
+        "it is freed. --torchguard-cleanup gives back smaller ones too.",
     ),
     "unknown": _Words(
         _ALLOCATOR,
@@ -148,6 +150,12 @@ def _by(field: Callable[[Cause], str], causes: list[Cause]) -> list[list[Cause]]
     return sorted(groups.values(), key=_size, reverse=True)
 
 
+def _fix(cause: Cause) -> str:
+    if cause.cache:
+        return f"Call {cause.cache}.cache_clear(), give it a low maxsize, or use a fixture and no cache."
+    return KIND.advice["host_memory"] if cause.names[:1] == ("tensor",) else _WORDS[cause.sort].fix
+
+
 def _note(causes: list[Cause], settings: Settings) -> Finding:
     """They are all of one sort."""
     by_holder = _by(lambda cause: cause.key, causes)
@@ -167,6 +175,7 @@ def _note(causes: list[Cause], settings: Settings) -> Finding:
         "and by": first_few(others, _SHOWN, "\n"),
         "grew in": first_few(tests, _SHOWN, "\n"),
         "undone": "gave the free pages back after each test" if main.sort == "free" and settings.cleanup else "",
+        "not checked": "what holds it after the last search: the process was killed" if main.is_unconfirmed else "",
         ONLY_A_NOTE: words.reason,
     }
     names = collections.Counter[str]()
@@ -182,9 +191,7 @@ def _note(causes: list[Cause], settings: Settings) -> Finding:
         resources=tuple(Resource(KIND.name, name) for name in shown),
         holder=main.holder or None,
         details=tuple(row for row in details.items() if row[1]),
-        fix=f"Call {main.cache}.cache_clear(), give it a maxsize, or use a fixture and no cache."
-        if main.cache
-        else words.fix,
+        fix=_fix(main),
         name_glob="" if main.sort == "mapped" else shown[0],
         size=size,
     )

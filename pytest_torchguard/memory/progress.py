@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pytest_torchguard.memory.causes import Cause
-from pytest_torchguard.model import in_bytes, printable
+from pytest_torchguard.model import Owner, in_bytes, printable
 from pytest_torchguard.system.log import Mailbox
 
 if TYPE_CHECKING:
@@ -53,16 +53,25 @@ def _functions(mailbox: Mailbox) -> dict[str, tuple[int, int]]:
 
 
 def causes_so_far(mailbox: Mailbox) -> Iterator[Cause]:
-    """As of the last search in each process that has not come to its end, less what has been given back since."""
+    """Those of the last search in each process that has not come to its end, by what was counted since."""
     for each in _unfinished(mailbox):
-        kept = _functions(each)
-        for cause in each.last(_CAUSES) or ():
-            if cause.sort != "held" or kept.get(cause.function, (0, 0))[0] > cause.size / 2:
+        kept, causes = _functions(each), each.last(_CAUSES) or ()
+        per_function = collections.Counter(cause.function for cause in causes)
+        for cause in (cause._replace(is_unconfirmed=True) for cause in causes):
+            size, cases = kept.get(cause.function, (0, 0))
+            if cause.sort != "held":
+                yield cause
+            elif per_function[cause.function] == 1 and cases > len(cause.shares) > 1 and size > cause.size * 1.1:
+                # Its later cases have gone on in the same way. Only their number was posted.
+                yield cause._replace(
+                    shares={Owner("test", f"{cause.function}[{n}]"): size // cases for n in range(cases)}
+                )
+            elif size > cause.size / 2:
                 yield cause
 
 
 def most_memory(mailbox: Mailbox) -> Iterator[str]:
-    """The test functions that had kept the most, in those processes."""
+    """The test functions and wider fixtures that had kept the most, in those processes."""
     sizes, cases, in_use, resident = collections.Counter[str](), collections.Counter[str](), 0, 0
     for each in _unfinished(mailbox):
         if last := each.last(_TOTALS):
@@ -71,7 +80,7 @@ def most_memory(mailbox: Mailbox) -> Iterator[str]:
             sizes[function] += size
             cases[function] += count
     if resident:
-        kept = f"Finished tests had kept {in_bytes(sizes.total())}"
+        kept = f"Tests and fixtures had kept {in_bytes(sizes.total())}"
         yield f"torchguard: {in_bytes(resident)} was in RAM, and {in_bytes(in_use)} was in use. {kept}."
     for function, size in sizes.most_common(_SHOWN):
         rate = f" ({cases[function]} cases, {in_bytes(size / cases[function])} each)" if cases[function] > 1 else ""

@@ -57,8 +57,8 @@ class Totals:
         self.gains: dict[Owner, Gain] = {}
         #: By function, in the order run.
         self.cases: dict[str, list[Gain]] = collections.defaultdict(list)
-        #: These are by test function, and leave out fixtures and imports.
         self.sizes: collections.Counter[str] = collections.Counter()
+        #: These two leave out wider fixtures, which get a note only if a holder is found.
         self.unexplained: collections.Counter[str] = collections.Counter()
         self.all_unexplained = 0
         #: The functions whose size has changed, and the gains that have risen, until someone empties these.
@@ -133,11 +133,12 @@ class Totals:
             self._positive[gain] = None
         if size > unexplained / 10:
             self.risen[gain] = None
-        if gain.owner.type == "test":
+        if gain.can_leak:
             self.sizes[gain.function] += size
+            self.changed.add(gain.function)
+        if gain.owner.type == "test":
             self.all_unexplained += gain.unexplained - unexplained
             self.unexplained[gain.function] += gain.unexplained - unexplained
-            self.changed.add(gain.function)
 
     def explain(self, size: int, gains: Iterable[Gain], earlier: Iterable[Gain] = (), variable: str = "") -> Shares:
         """Share out what one holder has gained, among those of these gains that have no other holder.

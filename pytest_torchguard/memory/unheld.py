@@ -9,8 +9,6 @@ from pytest_torchguard.memory.totals import Gain, Shares, Totals
 
 #: In bytes: a small Python object, with its part of the containers that hold it.
 _PYTHON_OBJECT = 150
-#: An allocator that keeps what was freed grows in a few tests. If this many grow, that is not the reason.
-_MANY_TESTS = 10
 
 
 def unheld(totals: Totals, holders: list[Holder], threshold: int) -> Iterator[Cause]:
@@ -43,7 +41,6 @@ def _outside_python(gains: list[Gain]) -> dict[Gain, int]:
 
 
 def _sort_of(gains: list[Gain]) -> Sort:
+    """Only `malloc` tells that it is in use. Another allocator also grows when a test needs more for a while."""
     left = sum(gain.unexplained for gain in gains)
-    malloc_has_it = sum(gain.in_malloc - gain.explained for gain in gains) >= left / 2
-    in_a_few = sum(sorted(gain.unexplained for gain in gains)[-_MANY_TESTS:]) >= left / 2
-    return "native" if malloc_has_it or not in_a_few else "unknown"
+    return "native" if sum(gain.in_malloc - gain.explained for gain in gains) >= left / 2 else "unknown"

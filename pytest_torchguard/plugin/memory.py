@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from pytest_torchguard.plugin import internals
 from pytest_torchguard.plugin.references import Tracebacks
 from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.log import Mailbox
+from pytest_torchguard.tracking.tracked import OwnerScope
 
 T = TypeVar("T")
 MEMORY = "memory"
@@ -45,7 +47,13 @@ class MemoryWatch:
         with context.check_under_way():
             self.growth = Growth(context, self._places, getattr(config, "workerinput", {}).get("workercount", 1))
         self._progress = ProgressWriter(watcher, self.growth.counting)
-        context.on_switch.append(functools.partial(context.patches.notify, MEMORY, self.growth.counting.switched_to))
+        context.on_switch.append(functools.partial(context.patches.notify, MEMORY, self._switched_to))
+
+    def _switched_to(self, scope: OwnerScope) -> None:
+        was_a_fixture = self.growth.counting.running.owner.type == "fixture"
+        self.growth.counting.switched_to(scope)
+        if was_a_fixture:  # its first test may be killed
+            self._progress.post_totals()
 
     def of_fixtures(self) -> list[object]:
         return [value for fixture in self._scopes.fixtures for value in fixture.roots()]
@@ -67,6 +75,7 @@ class MemoryWatch:
 
     def searching(self, default: T, search: Callable[[], T], *outlasted: type[BaseException]) -> T:
         context = self._context
+        self.growth.collects_by_itself = gc.isenabled() and gc.get_threshold()[0] > 0  # we are about to pause it
         with context.clock.paused(), context.faults.outlasting(*outlasted), context.check_under_way():
             return context.faults.attempt(MEMORY, default, context.system.spare.lend_to, search)
 
@@ -98,6 +107,7 @@ class MemoryWatch:
         """At the end of the session."""
 
         def search() -> list[Cause]:
+            self.growth.after_test(exactly=True)
             if self.growth.has_kept_much():
                 self.let_go()
                 self.growth.search_in_full()

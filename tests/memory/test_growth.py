@@ -184,8 +184,9 @@ def test_another_allocator_and_objects_that_tell_no_size(suite):
         def test_numbers():
             NUMBERS.extend(map(float, range(1_500_000)))
 
-        def test_frees():
-            assert len(pyarrow.repeat(1, 2**22)) == 2**22
+        @pytest.mark.parametrize("n", range(20))
+        def test_needs_more_each_time(n):
+            assert len(pyarrow.repeat(1, n << 17)) == n << 17
     """)
     notes = by_test(suite.guarded())
     holders = {test: note["holder"].partition("[")[0] for test, note in notes.items()}
@@ -194,9 +195,14 @@ def test_another_allocator_and_objects_that_tell_no_size(suite):
 
 
 def test_a_librarys_global_is_searched_last(suite):
-    suite.write("CACHE = []", "site-packages/lib.py").ini(f"{LOW}\npythonpath = site-packages")
-    suite.write("import lib\ndef test_keeps(): lib.CACHE.append(b'x' * (40 << 20))")
-    assert by_test(suite.guarded())["test_keeps"]["holder"] == "lib.CACHE[0]"
+    suite.write("CACHE = []\nclass Figure: ALL = {}", "site-packages/lib.py").ini(f"{LOW}\npythonpath = site-packages")
+    suite.write("""
+        import lib
+        def test_global(): lib.CACHE.append(b"x" * (40 << 20))
+        def test_class(): lib.Figure.ALL[1] = b"x" * (60 << 20)
+    """)
+    holders = {test: note["holder"] for test, note in by_test(suite.guarded()).items()}
+    assert holders == {"test_global": "lib.CACHE[0]", "test_class": "lib.Figure.ALL[1]"}
 
 
 @needs_mallinfo
@@ -243,6 +249,35 @@ def test_a_cycle_that_only_a_full_collection_frees(suite, file):
     ((test, note),) = by_test(suite.guarded()).items()
     assert (test, note["subject"], note["holder"]) == ("test_leaves_it", "cycle", "Trainer.hooks[0].__self__")
     assert mebibytes(note) == pytest.approx(40, abs=4)
+
+
+def test_every_cycle_piles_up_while_the_collector_is_off(suite):
+    suite.ini(LOW).write("""
+        import gc, pytest
+        gc.disable()
+
+        @pytest.mark.parametrize("n", range(20))
+        def test_leaves_it(n):
+            cycle = [b"x" * (2 << 20)]
+            cycle.append(cycle)
+    """)
+    note = by_test(suite.guarded())["test_leaves_it"]
+    assert (note["subject"], mebibytes(note)) == ("cycle", pytest.approx(40, abs=4))
+
+
+def test_an_object_that_only_native_code_refers_to_is_the_holder(suite):
+    suite.ini(LOW).write("""
+        import atexit
+
+        class Server:
+            def close(self): pass
+
+        def test_registers():
+            server = Server()
+            server.data = b"x" * (40 << 20)
+            atexit.register(server.close)
+    """)
+    assert by_test(suite.guarded())["test_registers"]["holder"].endswith("atexit's list: Server.data")
 
 
 def test_what_is_bounded_or_let_go_of_gives_no_note(suite):
@@ -368,12 +403,17 @@ def test_a_kill_leaves_the_tests_that_grew_and_the_timeline(suite, args):
         @pytest.mark.parametrize("n", range(40))
         def test_drops(n): assert b"x" * 2**20
 
-        def test_running(): os.kill(os.getpid(), signal.SIGKILL)
+        @pytest.fixture(scope="module")
+        def corpus(): return b"x" * (30 << 20)
+
+        def test_running(corpus): os.kill(os.getpid(), signal.SIGKILL)
     """)
     result = suite.guarded("--torchguard-html=report.html", *args)
     ((size, function),) = re.findall(r"^ +([\d.]+) MiB  (\S+) \(\d+ cases", result.output, re.MULTILINE)
     assert (float(size), function) == (pytest.approx(40, abs=3), "test_it.py::test_keeps")
     assert [note["holder"].partition("[")[0] for note in result.notes] == ["test_it.KEPT"]
+    assert mebibytes(result.notes[0]) == pytest.approx(40, abs=3)
+    assert re.search(r" MiB  test_it.py::corpus$", result.output, re.MULTILINE)
     page = (suite.path / "report.html").read_text()
     (worker,) = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["workers"].values()
     assert len(worker["tests"]) == len(worker["reserved"]["memory"]) == 80
