@@ -79,7 +79,8 @@ class Growth:
         else:
             self._next_total *= _NEXT_SEARCH
         self._look()
-        if self._totals.left_of(function if is_by_itself else None) > self._threshold and self._cycles.may_search:
+        is_left = self._totals.left_of(function) > self._threshold if is_by_itself else self._is_much_left_of(None)
+        if is_left and self._cycles.may_search:
             self._cycles.search()
         while self._totals.left_of(None) > self._next_total:
             self._next_total *= _NEXT_SEARCH
@@ -118,7 +119,7 @@ class Growth:
         return (each for each in self.counting.mappings.not_open() if gain is None or each.owner == gain.owner)
 
     def _is_much_left_of(self, gain: Gain | None) -> bool:
-        return (gain.unexplained if gain else self._totals.left_of(None)) > self._threshold
+        return gain.unexplained > self._threshold if gain else self._totals.is_worth_a_long_search(self._threshold)
 
     def _is_anything_left(self, gain: Gain | None) -> bool:
         return self._is_much_left_of(gain) or any(each not in self.holders.mapped for each in self._mapped_by(gain))

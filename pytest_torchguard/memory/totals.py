@@ -16,6 +16,8 @@ from pytest_torchguard.model import Owner, function_key
 _TELLING_SIZE, _RECENT, _TOLERANCE = 1 << 20, 1000, 0.05
 #: In bytes: a little more than what pytest keeps of every test, which is mostly its reports.
 RUNNERS_PART = 6 << 10
+#: In bytes: a small Python object, with its part of the containers that hold it.
+_PYTHON_OBJECT = 150
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +54,14 @@ class Gain:
 Shares = collections.Counter[Gain]
 
 
+def outside_python(gains: list[Gain]) -> dict[Gain, int]:
+    """What is unexplained of them, less the small objects, which are not native code's doing."""
+    left = sum(gain.unexplained for gain in gains)
+    in_objects = max(0, sum(gain.objects for gain in gains)) * _PYTHON_OBJECT
+    native = min(left, sum(gain.in_use - gain.explained for gain in gains) - in_objects)
+    return {gain: gain.unexplained * native // left for gain in gains if gain.unexplained and native > 0}
+
+
 class Totals:
     def __init__(self) -> None:
         self.gains: dict[Owner, Gain] = {}
@@ -80,6 +90,19 @@ class Totals:
         if function is None:
             return self.all_unexplained - RUNNERS_PART * len(self.gains)
         return self.unexplained[function] - RUNNERS_PART * len(self.cases[function])
+
+    def groups(self, threshold: int) -> list[list[Gain]]:
+        """The tests of all functions that are under the threshold, and then those of each one that is over it."""
+        groups = collections.defaultdict[str, list[Gain]](list, {"": []})
+        for gain in self.gains.values():
+            if gain.owner.type == "test":
+                groups[gain.function if self.left_of(gain.function) > threshold else ""].append(gain)
+        return list(groups.values())
+
+    def is_worth_a_long_search(self, threshold: int) -> bool:
+        """Not for small objects from many functions. Every library's caches have those, and Python collects them."""
+        under, *over = self.groups(threshold)
+        return bool(over) or sum(outside_python(under).values()) > threshold
 
     def charge(self, shares: Mapping[Gain, float], before: Reading, after: Reading) -> None:
         """These owners have run between the two readings. Each gets a part of the change, by its share."""
