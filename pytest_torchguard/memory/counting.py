@@ -42,9 +42,14 @@ class Counting:
             self._read()
         self.running, self._since = gain, self._since or unmocked.monotonic()
 
-    def end_test(self, *, exactly: bool) -> None:
-        self.count(exactly=exactly)
+    def end_test(self) -> None:
+        self.count()
         self._since = None
+
+    def end_tests(self) -> None:
+        """What other plugins have taken since the last test, as for their reports, is not that test's."""
+        self.switched_to(OwnerScope(Owner("collection", "the end")))
+        self.count(exactly=True)
 
     def count(self, *, exactly: bool = False) -> None:
         """Bring the totals up to date, if that is due."""

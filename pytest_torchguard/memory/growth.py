@@ -48,10 +48,10 @@ class Growth:
         self._last_seen = self.counting.last
         self._look()
 
-    def after_test(self, *, exactly: bool = False) -> bool:
+    def after_test(self) -> bool:
         """Returns whether there has been a reading since the last test. Otherwise nothing can be due."""
         counting = self.counting
-        counting.end_test(exactly=exactly)
+        counting.end_test()
         if counting.last is self._last_seen:
             return False
         free = counting.last.free - counting.first.free

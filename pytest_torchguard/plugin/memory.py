@@ -107,7 +107,8 @@ class MemoryWatch:
         """At the end of the session."""
 
         def search() -> list[Cause]:
-            self.growth.after_test(exactly=True)
+            self.growth.counting.end_tests()
+            self.growth.after_test()
             if self.growth.has_kept_much():
                 self.let_go()
                 self.growth.search_in_full()

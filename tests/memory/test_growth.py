@@ -194,6 +194,12 @@ def test_another_allocator_and_objects_that_tell_no_size(suite):
     assert "only likely" in notes["test_buffers"]["details"]["only a note"]
 
 
+@pytest.mark.linux
+def test_the_psutil_back_end_finds_the_holder_too(suite):
+    suite.like("macos").ini(LOW).write("KEPT = []\ndef test_keeps(): KEPT.append(b'x' * (40 << 20))")
+    assert by_test(suite.guarded())["test_keeps"]["holder"] == "test_it.KEPT[0]"
+
+
 def test_a_librarys_global_is_searched_last(suite):
     suite.write("CACHE = []\nclass Figure: ALL = {}", "site-packages/lib.py").ini(f"{LOW}\npythonpath = site-packages")
     suite.write("""
@@ -218,6 +224,8 @@ def test_keeps(n): RESULTS.append(malloc(1 << 20))
 @pytest.mark.parametrize("n", range(100))
 def test_warms_up(n): n < 20 and malloc(4 << 20)
 """
+    report = "@pytest.hookimpl(tryfirst=True)\ndef pytest_sessionfinish(): malloc(40 << 20)"
+    suite.write(MALLOC + report, "conftest.py")
     ((test, note),) = by_test(suite.ini(LOW).write(MALLOC + source).guarded()).items()
     assert (test, note["subject"], note["holder"]) == ("test_keeps", "native", None)
     assert mebibytes(note) == pytest.approx(40, abs=2)
