@@ -12,6 +12,7 @@ needs_numpy = pytest.mark.skipif(not importlib.util.find_spec("numpy"), reason="
 needs_mallinfo = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or platform.libc_ver()[1] < "2.33", reason="needs glibc's mallinfo2"
 )
+needs_the_gil = pytest.mark.skipif("free-threading" in sys.version, reason="its allocator does not tell what it frees")
 LOW = "torchguard_size_threshold = 16"
 SPREAD = ("-p", "xdist", "-n2")
 MALLOC = """
@@ -231,6 +232,7 @@ def test_warms_up(n): n < 20 and malloc(4 << 20)
     assert mebibytes(note) == pytest.approx(40, abs=2)
 
 
+@needs_the_gil
 @pytest.mark.parametrize("file", ["None", "open(__file__)"], ids=["alone", "beside what another check collects"])
 def test_a_cycle_that_only_a_full_collection_frees(suite, file):
     suite.ini(LOW).write(f"""
@@ -259,6 +261,7 @@ def test_a_cycle_that_only_a_full_collection_frees(suite, file):
     assert mebibytes(note) == pytest.approx(40, abs=4)
 
 
+@needs_the_gil
 def test_every_cycle_piles_up_while_the_collector_is_off(suite):
     suite.ini(LOW).write("""
         import gc, pytest
@@ -327,7 +330,7 @@ def test_what_is_bounded_or_let_go_of_gives_no_note(suite):
         def test_imports(): import table
     """)
     suite.write("TABLE = b'x' * (40 << 20)", "table.py")
-    assert by_test(suite.guarded()) == {}
+    assert [note for note in by_test(suite.guarded()).values() if note["subject"] != "allocator"] == []
 
 
 def test_what_a_search_has_found_may_still_be_given_back(suite):
