@@ -42,8 +42,7 @@ class Windows(Portable):
         self._noted.clear()
 
     def sizes(self) -> Sizes:
-        # Not the working set, which Windows trims.
-        return Sizes(self._me.memory_info().private)  # type: ignore[attr-defined]
+        return Sizes(self._me.memory_info().vms)  # here that is the private bytes. Windows trims the working set
 
     def heap(self) -> Heap:
         # `heap_info` walks the heap without its lock, while native threads use it (psutil psutil/arch/windows/heap.c).
