@@ -141,18 +141,18 @@ def children(options):
 
 
 def real(options):
-    guarded = (*OURS, "--probe-own-time")
+    """Timing the plugin's own functions slows them, so that takes a run of its own."""
     for suite in SUITES if options.projects else ():
         folder, selection = options.projects / suite.folder, shlex.split(suite.args)
         probed(folder, *OURS, "--collect-only", *selection)  # fills the bytecode caches
-        pairs = interleaved(folder, [guarded], options.pairs, lambda *args, last=selection: probed(*args, *last))
-        bare, ours = ([pair[args] for pair in pairs] for args in (BARE, guarded))
-        seconds = statistics.median(each["seconds"] for each in bare)
+        pairs = interleaved(folder, [OURS], options.pairs, lambda *args, last=selection: probed(*args, *last))
+        timed = probed(folder, *OURS, "--probe-own-time", *selection)
+        seconds, outside = statistics.median(pair[BARE]["seconds"] for pair in pairs), timed["seconds"] - timed["own"]
         yield (
-            f"{suite.title} ({len(bare[0]['ends']):,} tests, {seconds:.0f} s)",
-            spread([our["seconds"] / plain["seconds"] for our, plain in zip(ours, bare, strict=True)]),
-            spread([our["seconds"] / (our["seconds"] - our["own"]) for our in ours], 3),
-            spread([1 + our["collecting"] / (our["seconds"] - our["own"]) for our in ours], 3),
+            f"{suite.title} ({len(timed['ends']):,} tests, {seconds:.0f} s)",
+            spread([pair[OURS]["seconds"] / pair[BARE]["seconds"] for pair in pairs]),
+            f"{timed['seconds'] / outside:.2f}",
+            f"{1 + timed['collecting'] / outside:.2f}",
         )
 
 

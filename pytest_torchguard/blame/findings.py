@@ -10,6 +10,7 @@ from pytest_torchguard.blame.counts import counts_of
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import MORE_STEPS, Holder, find_holders, holders_of_each
 from pytest_torchguard.blame.leaks import Leak
+from pytest_torchguard.heap.handles import name_of
 from pytest_torchguard.heap.paths import is_container
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
@@ -177,7 +178,7 @@ def _keeper(holder: Holder, context: TrackerContext) -> Keeper | None:
     for step in holder.steps:
         path += step.text
         if not (is_container(step.target) or type(step.target) is tuple or is_older(step.target, context)):
-            return Keeper(masked(path), type.__dict__["__name__"].__get__(type(step.target)))
+            return Keeper(masked(path), name_of(type(step.target)))
     return None
 
 

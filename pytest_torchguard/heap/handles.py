@@ -41,6 +41,14 @@ def class_attributes(cls: type) -> dict[str, Any]:
     return type.__dict__["__dict__"].__get__(cls)  # type: ignore[no-any-return]
 
 
+def name_of(cls: type) -> str:
+    return str(type.__dict__["__name__"].__get__(cls))
+
+
+def package_of(cls: type) -> str:
+    return str(type.__dict__["__module__"].__get__(cls)).partition(".")[0]
+
+
 def attributes(instance: object) -> dict[str, Any]:
     """`vars`, but past any property or `__getattribute__`."""
     for base in type.__dict__["__mro__"].__get__(type(instance)):
@@ -87,7 +95,7 @@ def is_native(cls: type) -> bool:
     for base in type.__dict__["__mro__"].__get__(cls):
         members = class_attributes(base)
         if any(type(members.get(name)).__name__ in NATIVE_METHOD_TYPES for name in _CLOSING_METHODS):
-            package = str(type.__dict__["__module__"].__get__(base)).partition(".")[0]
+            package = package_of(base)
             return package in _NATIVE_STDLIB_MODULES or package not in (*sys.stdlib_module_names, "torch")
     return False
 

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator
 from types import FrameType, FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
 from pytest_torchguard.heap.tensors import hidden_references
 
 LRU_CACHE = type(functools.cache(len))
@@ -63,7 +63,7 @@ def follow(chain: list[object]) -> Iterator[Step]:
         distance, step = max(steps, key=lambda found: found[0], default=(1, ""))
         if type(chain[index]) is LRU_CACHE and not step:
             step, distance = "(...)", 2 if type(chain[index + 1]) is dict and len(ahead) > 1 else 1
-        step = step or f".<{type.__dict__['__name__'].__get__(type(chain[index + 1]))}>"
+        step = step or f".<{name_of(type(chain[index + 1]))}>"
         yield Step(step, chain[index], chain[index + distance])
         index += distance
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
 from pytest_torchguard.heap.tensors import instances, tensor_readers
 from pytest_torchguard.heap.walk import Walk, may_hold_something
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
@@ -94,7 +94,7 @@ def instances_by_class(sources: SourceFiles) -> list[list[Root]]:
     own = [root.value for root in classes if class_attributes(root.value).get("__module__") == root.module]
     found = collections.defaultdict(list)
     for item in instances(heap, *own, *(cls for cls, _ in tensor_readers())):
-        name = type.__dict__["__name__"].__get__(type(item))
+        name = name_of(type(item))
         found[name].append(Root("", name, item, "native code, such as atexit's list"))
     return list(found.values())
 

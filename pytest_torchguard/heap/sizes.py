@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import NATIVE_METHOD_TYPES, attributes, class_attributes, is_a
+from pytest_torchguard.heap.handles import NATIVE_METHOD_TYPES, attributes, class_attributes, is_a, name_of, package_of
 from pytest_torchguard.heap.tensors import MEMORY, hidden_references, host_data, tensor_readers
 from pytest_torchguard.heap.walk import Expander, Walk
 
@@ -55,7 +55,7 @@ class Measured:
     mapped: dict[Any, object] = field(default_factory=dict)
 
 
-class Sizes:
+class SizeWalk:
     """One walk. What several holders lead to counts only for the first."""
 
     def __init__(
@@ -187,8 +187,8 @@ def array_data(array: Any) -> tuple[int, int, bool] | None:
 
 def _is_an_extensions(cls: type) -> bool:
     """Many an extension's class claims to be of `builtins`, as Pillow's does. Python's own are in lower case there."""
-    package = str(type.__dict__["__module__"].__get__(cls)).partition(".")[0]
-    claims_builtins = package == "builtins" and type.__dict__["__name__"].__get__(cls)[:1].isupper()
+    package = package_of(cls)
+    claims_builtins = package == "builtins" and name_of(cls)[:1].isupper()
     if id(cls) in _PYTHONS_OWN or not (claims_builtins or package not in (*sys.stdlib_module_names, "torch", "numpy")):
         return False
     return any(type(member).__name__ in NATIVE_METHOD_TYPES for member in class_attributes(cls).values())

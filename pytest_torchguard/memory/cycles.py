@@ -7,10 +7,12 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
+from pytest_torchguard.heap.handles import name_of, package_of
 from pytest_torchguard.heap.paths import follow, reference_path
-from pytest_torchguard.heap.sizes import Sizes
+from pytest_torchguard.heap.sizes import SizeWalk
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.memory.counting import Counting
+from pytest_torchguard.memory.shares import lasting
 from pytest_torchguard.memory.totals import Shares
 from pytest_torchguard.tracking.context import FULL, TrackerContext
 
@@ -74,7 +76,7 @@ class Cycles:
 
     def found(self) -> Iterator[Cause]:
         for cycle, shares in self._named.items():
-            for function, sizes in self._counting.totals.lasting(shares, 0).items():
+            for function, sizes in lasting(self._counting.totals, shares, 0).items():
                 yield Cause("cycle", cycle, function, sizes, ("cycle",), cycle)
 
 
@@ -88,7 +90,7 @@ def _largest_cycle() -> str:
     finally:
         gc.set_debug(flags)
         del gc.garbage[start:]
-    sizes = Sizes(lambda module: False)
+    sizes = SizeWalk(lambda module: False)
     # What else the collector knows is alive.
     largest = sizes.measure(unreachable.values(), enters=lambda item: not gc.is_tracked(item)).largest
     if largest is None:
@@ -105,7 +107,8 @@ def _cycle_above(item: object, unreachable: dict[int, object]) -> list[object]:
     referrers = collections.defaultdict(list)
     for key, each in unreachable.items():
         for inner in gc.get_referents(each):
-            referrers[id(inner)].append(key)
+            if id(inner) in unreachable:
+                referrers[id(inner)].append(key)
     # Garbage always has a referrer, so the way back ends in a cycle.
     start, seen = id(item), set()
     while start not in seen and referrers[start]:
@@ -125,11 +128,11 @@ def _cycle_above(item: object, unreachable: dict[int, object]) -> list[object]:
 
 def _is_plain(item: object) -> bool:
     """Whether its class would tell the user little."""
-    package = str(type.__dict__["__module__"].__get__(type(item))).partition(".")[0]
+    package = package_of(type(item))
     return type(item) is not FrameType and package in (*sys.stdlib_module_names, "_pytest")
 
 
 def _name(item: object) -> str:
     if type(item) is FrameType:
         return f"<frame of {item.f_code.co_name}>"
-    return str(type.__dict__["__name__"].__get__(type(item)))
+    return name_of(type(item))

@@ -16,6 +16,7 @@ from pytest_torchguard.memory.counting import Counting
 from pytest_torchguard.memory.cycles import Cycles
 from pytest_torchguard.memory.holders import Holders, Place
 from pytest_torchguard.memory.mappings import Mapping
+from pytest_torchguard.memory.shares import lasting
 from pytest_torchguard.memory.totals import RUNNERS_PART, Gain
 from pytest_torchguard.model import SESSION, function_key
 from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext
@@ -142,7 +143,7 @@ class Growth:
         for holder in self.holders.known.values():
             if not holder.shares or holder.is_meant or holder.is_bounded(self._threshold):
                 continue
-            for function, sizes in self._totals.lasting(holder.shares, self._threshold).items():
+            for function, sizes in lasting(self._totals, holder.shares, self._threshold).items():
                 _, path, sorts = holder.added[function]
                 yield Cause("held", holder.key, function, sizes, sorts, path.text, path.cache)
         for mapping in self._mapped_by(None):

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 from pytest_torchguard.heap.paths import ReferencePath, follow, reference_path
 from pytest_torchguard.heap.roots import Root
-from pytest_torchguard.heap.sizes import Measured, Sizes
+from pytest_torchguard.heap.sizes import Measured, SizeWalk
 from pytest_torchguard.memory.bounded import Ends, ends_of_largest, is_full
 from pytest_torchguard.memory.mappings import Mapping, Mappings
+from pytest_torchguard.memory.shares import explain
 from pytest_torchguard.memory.totals import Gain, Shares, Totals
 
 #: In bytes. Most globals are smaller, and are not remembered.
@@ -69,7 +70,7 @@ class _Found(NamedTuple):
 
     place: Place
     measured: Measured
-    walk: Sizes
+    walk: SizeWalk
 
     def path_to(self, item: object) -> ReferencePath:
         chain = self.walk.chain_to(item)
@@ -90,7 +91,7 @@ class Holders:
     def look(self, places: list[Place]) -> None:
         """The first look finds no gains to share out, and so only notes what is there before the tests."""
         modules = {root.module for place in places if place.is_watched for root in place.roots}
-        walk = Sizes(modules.__contains__, self._mappings.finder())
+        walk = SizeWalk(modules.__contains__, self._mappings.finder())
         found, self.mapped = dict[Holder, _Found](), {}
         for place in places:
             if place.sort == "instances" and id(type(place.roots[0].value)) in walk.sampled:
@@ -118,10 +119,10 @@ class Holders:
             candidates[gain.function].append(gain)
         for holder in sorted(found, key=lambda holder: (not found[holder].place.function, -changes[holder])):
             place = found[holder].place
-            of_tests = (gain for gain in totals.gains.values() if gain.owner.type == "test")
+            of_tests = (gain for gain in totals.gains.values() if gain.owner.type == "test" and gain.unexplained)
             gains = candidates[place.function] if place.is_watched else of_tests
             size, variable = changes[holder], place.roots[0].variable
-            shares = totals.explain(size, gains, holder.shares, variable) if size >= _SMALL else {}
+            shares = explain(totals, size, gains, holder.shares, variable) if size > self._threshold / 1000 else {}
             _add(holder, shares, found[holder])
         for gain, size in released.items():
             totals.change(gain, size=-min(size, gain.unexplained))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from pytest_torchguard.memory.causes import Cause, Sort
 from pytest_torchguard.memory.holders import Holder
+from pytest_torchguard.memory.shares import lasting
 from pytest_torchguard.memory.totals import Gain, Shares, Totals, outside_python
 
 
@@ -16,7 +17,7 @@ def unheld(totals: Totals, holders: list[Holder], threshold: int) -> Iterator[Ca
         for gain, size in outside_python(gains).items():
             by_holder[suspects.get(gain)][gain] = size
         for holder, shares in by_holder.items():
-            for function, sizes in totals.lasting(shares, threshold).items():
+            for function, sizes in lasting(totals, shares, threshold).items():
                 if holder and (path := holder.opaque_path):
                     yield Cause("likely", holder.key, function, sizes, ("object",), path.text, path.cache)
                 elif sort == "native":

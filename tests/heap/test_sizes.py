@@ -1,14 +1,14 @@
 import pytest
 
-from pytest_torchguard.heap.sizes import Sizes
+from pytest_torchguard.heap.sizes import SizeWalk
 
 
 def measured(*roots):
-    return Sizes(lambda module: False).measure(roots)
+    return SizeWalk(lambda module: False).measure(roots)
 
 
 def test_a_sample_stands_for_a_large_container():
-    walk = Sizes(lambda module: False)
+    walk = SizeWalk(lambda module: False)
     rows = [{"data": bytes(1000) + str(n).encode()} for n in range(100_000)]
     assert walk.measure([rows]).sizes.total() == pytest.approx(100_000 * 1250, rel=0.1)
     assert walk.visited < 10_000
@@ -22,7 +22,7 @@ def test_what_the_items_of_a_sample_share_counts_once(make):
 
 def test_the_largest_is_one_that_the_last_walk_did_not_find():
     kept = [bytes(10**7)]
-    known, walk = measured(kept).large, Sizes(lambda module: False)
+    known, walk = measured(kept).large, SizeWalk(lambda module: False)
     kept.insert(0, bytes(10**6))
     assert list(map(id, walk.chain_to(walk.measure([kept], known).largest))) == [id(kept), id(kept[0])]
 

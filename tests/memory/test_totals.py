@@ -8,6 +8,7 @@ from pytest_torchguard.kinds.memory.meter import Meter, Reading
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.memory.mappings import Mappings
 from pytest_torchguard.memory.notes import to_notes
+from pytest_torchguard.memory.shares import explain, lasting
 from pytest_torchguard.memory.totals import Totals
 from pytest_torchguard.model import Owner
 from pytest_torchguard.policy.settings import Settings
@@ -57,21 +58,21 @@ def test_the_tests_together_have_all_that_was_gained_since_the_lowest_point(step
 
 def test_a_holder_goes_to_the_function_that_grew_by_as_much():
     totals = totals_after(("a", 200), ("b[0]", 35), ("b[1]", 35), ("c", 20))
-    shares = totals.explain(72 * MIB, totals.gains.values())
+    shares = explain(totals, 72 * MIB, totals.gains.values())
     assert in_mib({gain.owner.name: size for gain, size in shares.items()}) == {"b[0]": 35, "b[1]": 35}
 
 
 def test_a_holder_shows_that_what_was_freed_was_anothers():
     totals = totals_after(("garbage", 200), ("keeps", 70), ("collects", -100))
     assert in_mib(totals.sizes) == {"garbage": 170}
-    totals.explain(70 * MIB, totals.gains.values())
+    explain(totals, 70 * MIB, totals.gains.values())
     assert (in_mib(totals.sizes), in_mib(totals.unexplained)) == ({"garbage": 100, "keeps": 70}, {"garbage": 100})
 
 
 @pytest.mark.parametrize(("growing", "size", "lasts"), [(20, 5, False), (50, 5, True), (1, 100, True)])
 def test_a_warm_up_stops_before_half_of_the_cases(growing, size, lasts):
     totals = totals_after(*((f"a[{n}]", size * (n < growing)) for n in range(100)))
-    assert bool(totals.lasting({gain: gain.size for gain in totals.gains.values()}, 64 * MIB)) == lasts
+    assert bool(lasting(totals, {gain: gain.size for gain in totals.gains.values()}, 64 * MIB)) == lasts
 
 
 @pytest.mark.parametrize(
@@ -145,4 +146,4 @@ def test_one_note_for_each_cause(causes, notes, tmp_path):
 def test_of_two_that_grew_alike_the_one_that_names_the_holder_has_filled_it():
     totals = totals_after(("a", 40), ("b", 41))
     totals.of(owner("b")).names = ("KEPT",)
-    assert [gain.owner for gain in totals.explain(40 * MIB, totals.gains.values(), variable="KEPT")] == [owner("b")]
+    assert [gain.owner for gain in explain(totals, 40 * MIB, totals.gains.values(), variable="KEPT")] == [owner("b")]
