@@ -24,18 +24,22 @@ class Mappings:
     def __init__(self, system: Backend) -> None:
         self._system = system
         self._size = system.sizes().mapped
+        self._outside_malloc = 0
         self._lines = system.mappings()
         self.owned: dict[bytes, Mapping] = {}
 
     def update(self, size: int, owner: Owner | None) -> None:
         """What is new is this owner's.
 
-        It looks only if the total `size` has changed, which is hundreds of times cheaper to ask. So if one file takes
-        the place of another of the same size, that shows up only with the next change, and is then nobody's.
+        It looks only if the total `size` has changed, and not just by `malloc`, which is far cheaper to ask. So if one
+        file takes the place of another of the same size, that shows up only with the next change, and is then nobody's.
         """
         if size == self._size:
             return
-        before, self._lines, self._size = self._lines, self._system.mappings(), size
+        outside_malloc, self._size = size - sum(self._system.heap()), size
+        if outside_malloc == self._outside_malloc:
+            return
+        before, self._lines, self._outside_malloc = self._lines, self._system.mappings(), outside_malloc
         gone, new = _files(before - self._lines), _files(self._lines - before)
         for key in gone.keys() - new.keys():
             self.owned.pop(key, None)

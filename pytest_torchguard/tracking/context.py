@@ -104,6 +104,9 @@ class TrackerContext:
         self.test_thread = unmocked.get_ident()
         #: Each is called with the scope that has begun to run.
         self.on_switch: list[Callable[[OwnerScope], None]] = []
+        # We may live on until the interpreter's exit, and must not take the listeners' objects with us.
+        self.cleanups.callback(self.on_switch.clear)
+        self.cleanups.callback(self.around_collections.clear)
         #: Filled by the thread tracker.
         self.thread_creations: weakref.WeakKeyDictionary[threading.Thread, Creation] = weakref.WeakKeyDictionary()
         self._composites: dict[int, Composite] = {}

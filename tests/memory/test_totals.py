@@ -100,7 +100,7 @@ def test_memory_in_use(steps, change):
 
 def test_mapped_files_are_their_owners_until_they_go():
     lines = set()
-    mappings = Mappings(SimpleNamespace(sizes=lambda: Sizes(0, 0), mappings=lambda: set(lines)))
+    mappings = Mappings(SimpleNamespace(sizes=lambda: Sizes(0, 0), heap=Heap, mappings=lambda: set(lines)))
     data = b"1000-2000 rw-s 00000000 00:1a 7      /tmp/my data"
     library = {b"3000-4000 r--p 00000000 00:1a 8   /lib.so", b"4000-5000 r-xp 00001000 00:1a 8   /lib.so"}
     lines |= {data, *library, b"6000-7000 rw-p 00000000 00:00 0 "}
