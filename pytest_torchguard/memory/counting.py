@@ -7,7 +7,7 @@ from pytest_torchguard.model import Owner
 from pytest_torchguard.system.backend import Sizes
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import TrackerContext
-from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope
+from pytest_torchguard.tracking.tracked import OwnerScope
 
 #: Owners share a reading until this many times its cost has passed, or the process's size has changed by a `_STEP`.
 _PAUSE, _STEP = 200, 1 << 20
@@ -30,9 +30,6 @@ class Counting:
         self._sizes = self._sizes_read = self._system.sizes()
 
     def switched_to(self, scope: OwnerScope) -> None:
-        """The time between two owners is the first one's, because pytest lets go of its objects only then."""
-        if scope is UNOWNED:
-            return
         gain = self.totals.of(_IMPORTS if scope.is_import else scope.owner, scope.code)
         if self._since is not None and gain is not self.running:
             self.count()
@@ -58,9 +55,8 @@ class Counting:
         self._since, self._sizes = now, sizes
         if sizes != before:
             self.mappings.update(sizes.mapped, None if running.owner is _IMPORTS else running.owner)
-            if _differ(sizes, before):
-                self._waiting = {running: 1}
-            exactly |= _differ(sizes, self._sizes_read)
+            if _differ(sizes, self._sizes_read):
+                self._waiting, exactly = {running: 1} if _differ(sizes, before) else self._waiting, True
         if exactly or now >= self._due:
             self._read()
 

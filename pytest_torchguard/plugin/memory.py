@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import gc
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -22,7 +21,7 @@ from pytest_torchguard.plugin import internals
 from pytest_torchguard.plugin.references import Tracebacks
 from pytest_torchguard.policy.settings import MarkOptions
 from pytest_torchguard.system.log import Mailbox
-from pytest_torchguard.tracking.tracked import OwnerScope
+from pytest_torchguard.tracking.tracked import UNOWNED, OwnerScope
 
 T = TypeVar("T")
 MEMORY = "memory"
@@ -47,7 +46,12 @@ class MemoryWatch:
         with context.check_under_way():
             self.growth = Growth(context, self._places, getattr(config, "workerinput", {}).get("workercount", 1))
         self._progress = ProgressWriter(watcher, self.growth.counting)
-        context.on_switch.append(functools.partial(context.patches.notify, MEMORY, self._switched_to))
+        context.on_switch.append(self._on_switch)
+
+    def _on_switch(self, scope: OwnerScope) -> None:
+        # The time between two owners is the first one's, because pytest lets go of its objects only then.
+        if scope is not UNOWNED:
+            self._context.patches.notify(MEMORY, self._switched_to, scope)
 
     def _switched_to(self, scope: OwnerScope) -> None:
         was_a_fixture = self.growth.counting.running.owner.type == "fixture"
@@ -62,7 +66,7 @@ class MemoryWatch:
         of_tests: dict[tuple[str, str], list[Root]] = collections.defaultdict(list)
         pytests_own = []
         for item in self._items:
-            parameters = getattr(getattr(item, "callspec", None), "params", {})
+            parameters = callspec.params if (callspec := vars(item).get("callspec")) else {}
             found = [Root("", name, value) for name, value in parameters.items() if id(type(value)) not in ATOMS]
             if found:
                 of_tests[function_key(item.nodeid), "parameters"] += found
