@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from types import FunctionType
 
-from pytest_torchguard.heap.handles import attributes, is_a
+from pytest_torchguard.heap.handles import attributes, is_a, name_of
 from pytest_torchguard.heap.paths import LRU_CACHE, Step
 from pytest_torchguard.masking import masked
 from pytest_torchguard.model import Owner
@@ -51,7 +51,7 @@ def _key_text(key: object, sources: SourceFiles) -> str:
     if is_a(key, enum.Enum):
         return str(attributes(key).get("_name_"))
     if type(key) is FunctionType or is_a(key, type):
-        return str(key.__name__ if type(key) is FunctionType else type.__dict__["__name__"].__get__(key))
+        return str(key.__name__ if type(key) is FunctionType else name_of(key))
     is_torch_constant = type.__repr__(type(key)) in ("<class 'torch.dtype'>", "<class 'torch.device'>")
     return repr(key) if is_torch_constant or type(key) in (int, float, bool, bytes, type(None)) else _UNNAMED
 

@@ -1,6 +1,5 @@
 """Giving what is left its chance to go away: a wait and a garbage collection, while they can change the verdict."""
 
-import gc
 from dataclasses import replace
 
 from pytest_torchguard.blame import garbage
@@ -13,7 +12,7 @@ from pytest_torchguard.blame.threads import Threads
 from pytest_torchguard.blame.tracebacks import clear_stored_tracebacks
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.system.unmocked import unmocked
-from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext
+from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext, full_collections
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType, Tracked
 
 # Wait this long before collecting: most stragglers, such as a finished loader's threads, go sooner than that takes.
@@ -28,7 +27,7 @@ class Settling:
         self.options = options
         self._context = context
         self._start = unmocked.monotonic()
-        self._full_collections = _full_collections()
+        self._full_collections = full_collections()
         #: The leaks that the test's `self` held, by their objects.
         self._on_self: dict[object, Leak] = {}
 
@@ -117,7 +116,7 @@ class Settling:
         all_young = garbage.is_all_young(self.scope)
         if _holdable(leaks):
             leaks = self._collect_generation(leaks, YOUNG)
-        groups, done = _holdable(leaks), _full_collections() > self._full_collections and not again
+        groups, done = _holdable(leaks), full_collections() > self._full_collections and not again
         if not groups or (all_young and garbage.only_globals_hold(groups, self._context)):
             return leaks
         if not done:
@@ -145,7 +144,3 @@ def _size(leaks: list[Leak]) -> int:
 
 def _threads(leaks: list[Leak]) -> int:
     return sum(leak.group.main_part.part_type is PartType.THREAD for leak in leaks)
-
-
-def _full_collections() -> int:
-    return int(gc.get_stats()[FULL]["collections"])

@@ -41,7 +41,7 @@ def class_attributes(cls: type) -> dict[str, Any]:
     return type.__dict__["__dict__"].__get__(cls)  # type: ignore[no-any-return]
 
 
-def name_of(cls: type) -> str:
+def name_of(cls: Any) -> str:
     return str(type.__dict__["__name__"].__get__(cls))
 
 

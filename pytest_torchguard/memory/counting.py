@@ -56,7 +56,9 @@ class Counting:
         if sizes != before:
             self.mappings.update(sizes.mapped, None if running.owner is _IMPORTS else running.owner)
             if _differ(sizes, self._sizes_read):
-                self._waiting, exactly = {running: 1} if _differ(sizes, before) else self._waiting, True
+                exactly = True
+                if _differ(sizes, before):  # in one step, so it is this owner's alone
+                    self._waiting = {running: 1}
         if exactly or now >= self._due:
             self._read()
 

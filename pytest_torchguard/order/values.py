@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
 from pytest_torchguard.heap.paths import LRU_CACHE
 from pytest_torchguard.heap.tensors import address_of
 from pytest_torchguard.heap.walk import ATOMS
@@ -57,10 +57,6 @@ class Step(NamedTuple):
 
 MISSING = Value("missing")
 UNNAMED = "[...]"
-
-
-def name_of(cls: Any) -> str:
-    return str(type.__dict__["__name__"].__get__(cls))
 
 
 def _an(noun: str) -> str:

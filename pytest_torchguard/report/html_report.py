@@ -38,8 +38,10 @@ def render(run: Run, settings: Settings) -> str:
         for kind in _SERIES:
             level = sample.levels.get(kind, Level(0))
             worker["levels"].setdefault(kind, []).append(level.used)
-            if level.reserved or kind in worker["reserved"]:
-                worker["reserved"].setdefault(kind, [0] * len(worker["tests"])).append(level.reserved)
+            if level.reserved and kind not in worker["reserved"]:
+                worker["reserved"][kind] = [0] * len(worker["tests"])
+            if kind in worker["reserved"]:
+                worker["reserved"][kind].append(level.reserved)
         worker["tests"].append(masked(sample.test))
     data = {
         "totals": f"{totals(run, settings)}; exit {run.exit}",

@@ -53,6 +53,10 @@ class TrackingOptions(NamedTuple):
     runner_folders: Collection[str] = ()
 
 
+def full_collections() -> int:
+    return int(gc.get_stats()[FULL]["collections"])
+
+
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()

@@ -4,11 +4,10 @@
 size: they are whatever it gains in RAM that `malloc` has not taken.
 """
 
-import gc
 import sys
 from typing import NamedTuple
 
-from pytest_torchguard.tracking.context import TrackerContext
+from pytest_torchguard.tracking.context import TrackerContext, full_collections
 
 
 class Reading(NamedTuple):
@@ -42,8 +41,7 @@ class Meter:
         self._untouched -= touched
         self._elsewhere += other - touched
         self._taken, self._resident = sum(heap), resident
-        collections = gc.get_stats()[-1]["collections"]
-        return Reading(heap.used + self._elsewhere, resident, heap.used, sys.getallocatedblocks(), collections)
+        return Reading(heap.used + self._elsewhere, resident, heap.used, sys.getallocatedblocks(), full_collections())
 
     def trim(self) -> None:
         """Give the free pages back."""
