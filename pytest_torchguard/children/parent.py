@@ -5,7 +5,6 @@ findings = children.check(scope, options)   # after the check in this process
 """
 
 import contextlib
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -44,8 +43,8 @@ class Children:
         self._mailbox = Mailbox.create(watcher, "torchguard-children-")
         folder, options = self._mailbox.path, context.options
         if watcher is None:
-            context.cleanups.enter_context(run_if_killed("rm", "-rf", folder))
-        context.cleanups.callback(shutil.rmtree, folder, ignore_errors=True)
+            context.cleanups.enter_context(run_if_killed(*self._mailbox.removal_command()))
+        context.cleanups.callback(self._mailbox.remove)
         off = (*options.kinds_off, *(kind.name for kind in scopes.kinds if kind.in_children == "never"))
         self._options = ChildOptions(folder, options.root, off, exit_timeout, options.cleanup, watcher)
         self._requests = self._options.requests()
@@ -166,7 +165,7 @@ class Children:
     def _forget(self, launch: Launch) -> None:
         files: list[Log] = [self._options.config(launch.record.config.launch)]
         for child in self._descendants.pythons_of(launch):
-            shutil.rmtree(self._options.mailbox(child.pid).path, ignore_errors=True)
+            self._options.mailbox(child.pid).remove()
             files.append(self._options.waiting(child.pid))
         for file in files:
             with contextlib.suppress(FileNotFoundError):

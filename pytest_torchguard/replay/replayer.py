@@ -122,7 +122,7 @@ class Replayer:
     def _leaving_no_trace(self) -> Iterator[tuple[Mailbox, dict[str, str]]]:
         """Gives a replay's mailbox, which is also its temporary folder, and its variables."""
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, (mailbox := Mailbox.create()).path, ignore_errors=True)
+            stack.callback((mailbox := Mailbox.create()).remove)
             stack.callback(self._restore, originals := Originals())
             env = dict.fromkeys(_TEMPORARY_FOLDER, mailbox.path)
             env |= {"COVERAGE_FILE": mailbox.file("coverage"), "GITHUB_ACTIONS": ""}

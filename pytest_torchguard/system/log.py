@@ -6,6 +6,7 @@ import contextlib
 import errno
 import io
 import os
+import shutil
 import sys
 import tempfile
 from pickle import UnpicklingError, dumps, load
@@ -23,6 +24,8 @@ _NO_ROOM = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None)
 #: A mailbox has a file by this name until a record is lost. Removing it works when no writing does.
 _WHOLE = "whole"
 _WORKER = "worker-"
+#: A worker or child that outlives pytest may add a file to a mailbox that is being removed, but not once it is gone.
+_TRIES_TO_REMOVE = 10
 RECORDS_LOST = "the temporary folder is full, or `ulimit -f` is too low, so some of the plugin's records are lost"
 
 
@@ -132,6 +135,15 @@ class Mailbox:
 
     def create_worker(self) -> Mailbox:
         return self.create(self, _WORKER)
+
+    def remove(self) -> None:
+        for _ in range(_TRIES_TO_REMOVE):
+            if exists(self.path):
+                shutil.rmtree(self.path, ignore_errors=True)
+
+    def removal_command(self) -> list[str]:
+        """For when no Python is left to call `remove`."""
+        return ["/bin/sh", "-c", " || ".join(['rm -rf "$0"'] * _TRIES_TO_REMOVE), self.path]
 
     def mark(self, name: str) -> None:
         """Make an empty file. Unlike a record, that takes no room."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -56,7 +55,7 @@ def become_watcher_of(arguments: Sequence[str], environ: Mapping[str, str]) -> N
 
         watch_command(PortableSupervisor(), mailbox.path, sys.executable, *arguments)
     finally:
-        shutil.rmtree(mailbox.path)
+        mailbox.remove()
 
 
 def watch_this_run() -> Mailbox:
@@ -71,7 +70,7 @@ def watch_this_run() -> Mailbox:
         pid = fork(inherited)
     except OSError:
         stop_being_parent(inherited)
-        shutil.rmtree(mailbox.path)
+        mailbox.remove()
         raise
     if pid:
         _become_watcher(pid, mailbox, inherited)

@@ -21,7 +21,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
@@ -67,7 +66,7 @@ def watch(supervisor: Supervisor, pid: int, path: str, detector: GroupSignalDete
         info = mailbox.last("info")
         status = status or int(bool(info and info.settings.strict))
     finally:
-        shutil.rmtree(mailbox.path, ignore_errors=True)
+        mailbox.remove()
         end_as(status)
 
 

@@ -1,5 +1,7 @@
 import os
 import pickle
+import shutil
+import subprocess
 
 import pytest
 
@@ -54,3 +56,28 @@ def test_mailbox_knows_which_tests_are_running(tmp_path):
     for fields in ("a",), ("b",), ("a", "passed"):
         mailbox.post("tests", fields)
     assert (list(mailbox.tests()), mailbox.running_tests()) == (["a", "b"], ["b"])
+
+
+def test_mailbox_is_removed_though_workers_post_meanwhile(tmp_path, monkeypatch):
+    mailbox = Mailbox.create(Mailbox(str(tmp_path)))
+    late, rmdir = [mailbox.create_worker() for _ in range(3)], os.rmdir
+
+    def post_first(path, **options):
+        for worker in [each for each in late if each.path.endswith(path)]:
+            worker.post("end", 0)
+            late.remove(worker)
+        rmdir(path, **options)
+
+    monkeypatch.setattr(os, "rmdir", post_first)
+    mailbox.remove()
+    assert (late, list(tmp_path.iterdir())) == ([], [])
+
+
+@pytest.mark.linux
+def test_removal_command_tries_again(tmp_path):
+    (parent := tmp_path / "it's $HOME").mkdir()
+    mailbox = Mailbox.create(Mailbox(str(parent)))
+    (tmp_path / "rm").write_text(f'#!/bin/sh\n[ -e failed ] && exec {shutil.which("rm")} "$@"\n: >failed; exit 1')
+    (tmp_path / "rm").chmod(0o700)
+    subprocess.run(mailbox.removal_command(), cwd=tmp_path, env={"PATH": str(tmp_path)}, check=True)
+    assert ((tmp_path / "failed").exists(), list(parent.iterdir())) == (True, [])
