@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.model import Owner, in_bytes, printable
@@ -16,6 +16,13 @@ _TOTALS, _CAUSES, _FINISHED = "memory totals", "memory causes", "memory finished
 #: In bytes. A smaller change is not posted.
 _STEP = 1 << 20
 _SHOWN = 5
+
+
+class _Totals(NamedTuple):
+    in_use: int
+    resident: int
+    #: For each function whose total has changed: what it has kept, and in how many cases.
+    changed: dict[str, tuple[int, int]]
 
 
 class ProgressWriter:
@@ -33,7 +40,7 @@ class ProgressWriter:
         now, totals = self._counting.last, self._counting.totals
         if max(abs(now.in_use - self._posted.in_use), abs(now.resident - self._posted.resident)) >= _STEP:
             changed = {function: (totals.sizes[function], len(totals.cases[function])) for function in totals.changed}
-            self._post(_TOTALS, (now.in_use, now.resident, changed))
+            self._post(_TOTALS, _Totals(now.in_use, now.resident, changed))
             self._posted, totals.changed = now, set()
 
     def post_causes(self, causes: list[Cause]) -> None:
@@ -47,15 +54,14 @@ def _unfinished(mailbox: Mailbox) -> list[Mailbox]:
     return [each for each in (mailbox, *mailbox.workers()) if not each.has(_FINISHED)]
 
 
-def _functions(mailbox: Mailbox) -> dict[str, tuple[int, int]]:
-    """What each had kept, and in how many cases."""
-    return {function: kept for *_, changed in mailbox.read(_TOTALS) for function, kept in changed.items()}
+def _functions(posted: list[_Totals]) -> dict[str, tuple[int, int]]:
+    return {function: kept for each in posted for function, kept in each.changed.items()}
 
 
 def causes_so_far(mailbox: Mailbox) -> Iterator[Cause]:
     """Those of the last search in each process that has not come to its end, by what was counted since."""
     for each in _unfinished(mailbox):
-        kept, causes = _functions(each), each.last(_CAUSES) or ()
+        kept, causes = _functions(each.read(_TOTALS)), each.last(_CAUSES) or ()
         per_function = collections.Counter(cause.function for cause in causes)
         for cause in (cause._replace(is_unconfirmed=True) for cause in causes):
             size, cases = kept.get(cause.function, (0, 0))
@@ -74,9 +80,9 @@ def most_memory(mailbox: Mailbox) -> Iterator[str]:
     """The test functions and wider fixtures that had kept the most, in those processes."""
     sizes, cases, in_use, resident = collections.Counter[str](), collections.Counter[str](), 0, 0
     for each in _unfinished(mailbox):
-        if last := each.last(_TOTALS):
-            in_use, resident = in_use + last[0], resident + last[1]
-        for function, (size, count) in _functions(each).items():
+        if posted := each.read(_TOTALS):
+            in_use, resident = in_use + posted[-1].in_use, resident + posted[-1].resident
+        for function, (size, count) in _functions(posted).items():
             sizes[function] += size
             cases[function] += count
     if resident:
