@@ -138,8 +138,9 @@ class Mailbox:
 
     def remove(self) -> None:
         for _ in range(_TRIES_TO_REMOVE):
-            if exists(self.path):
-                shutil.rmtree(self.path, ignore_errors=True)
+            shutil.rmtree(self.path, ignore_errors=True)
+            if not exists(self.path):
+                return
 
     def removal_command(self) -> list[str]:
         """For when no Python is left to call `remove`."""
