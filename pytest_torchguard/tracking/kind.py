@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from pytest_torchguard.model import Severity
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import Explanation, Failure
 from pytest_torchguard.tracking.tracked import CompositeType, OwnerScope, Tracked
@@ -66,7 +65,7 @@ class Kind(NamedTuple):
     #: If set, the HTML report draws its total after each test, under this title.
     timeline_title: str = ""
     #: The verdict when only the `self` of a plain test class keeps it. None is no finding.
-    kept_on_self: Severity | None = None
+    kept_on_self: Literal["fail", "warn"] | None = None
     #: Whether clean-up undoes its notes too. Those of other kinds are unproven, so it leaves them alone.
     undoes_notes: bool = False
     #: When a guarded child checks it: also at its exit, only for the tasks of a long-lived one, or never.
