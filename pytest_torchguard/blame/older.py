@@ -8,7 +8,7 @@ from types import CodeType, FunctionType
 
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import by_exact_handle
-from pytest_torchguard.heap.handles import ANY_NATIVE_OBJECT, attributes, class_attributes, native_handle
+from pytest_torchguard.heap.handles import ANY_NATIVE_OBJECT, attributes, class_attributes, mro_of, native_handle
 from pytest_torchguard.heap.paths import Step, follow, is_container
 from pytest_torchguard.heap.walk import Walk
 from pytest_torchguard.system.source_files import is_inside
@@ -89,7 +89,7 @@ def _parts(objects: list[object], wanted: Collection[Hashable]) -> Iterator[tupl
 
 def methods_of(cls: type, names: set[str] | None = None) -> Iterator[CodeType]:
     """All of them, or those with these names. Also those behind a decorator or a property."""
-    for members in map(class_attributes, type.__dict__["__mro__"].__get__(cls)):
+    for members in map(class_attributes, mro_of(cls)):
         for member in [members[name] for name in names or members if name in members]:
             inner = [member.fget] if type(member) is property else list(attributes(member).values())
             yield from (each.__code__ for each in (member, *inner) if type(each) is FunctionType)

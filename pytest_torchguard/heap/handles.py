@@ -45,13 +45,17 @@ def name_of(cls: Any) -> str:
     return str(type.__dict__["__name__"].__get__(cls))
 
 
+def mro_of(cls: type) -> tuple[type, ...]:
+    return type.__dict__["__mro__"].__get__(cls)  # type: ignore[no-any-return]
+
+
 def package_of(cls: type) -> str:
     return str(type.__dict__["__module__"].__get__(cls)).partition(".")[0]
 
 
 def attributes(instance: object) -> dict[str, Any]:
     """`vars`, but past any property or `__getattribute__`."""
-    for base in type.__dict__["__mro__"].__get__(type(instance)):
+    for base in mro_of(type(instance)):
         slot: Any = class_attributes(base).get("__dict__")
         if type(slot) in (GetSetDescriptorType, MemberDescriptorType):
             return slot.__get__(instance)  # type: ignore[no-any-return]
@@ -92,7 +96,7 @@ def _database(connection: Any) -> Iterator[Hashable]:
 def is_native(cls: type) -> bool:
     if cls is GeneratorType or cls is CoroutineType or cls is memoryview:
         return False
-    for base in type.__dict__["__mro__"].__get__(cls):
+    for base in mro_of(cls):
         members = class_attributes(base)
         if any(type(members.get(name)).__name__ in NATIVE_METHOD_TYPES for name in _CLOSING_METHODS):
             package = package_of(base)

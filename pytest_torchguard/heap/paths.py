@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator
 from types import FrameType, FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, mro_of, name_of
 from pytest_torchguard.heap.tensors import hidden_references
 
 LRU_CACHE = type(functools.cache(len))
@@ -106,7 +106,7 @@ def _steps(item: Any, wanted: Container[int]) -> Iterator[tuple[str, object]]:
     if type(item) is GeneratorType:
         yield from ((f".<locals>.{name}", value) for name, value in inspect.getgeneratorlocals(item).items())
     yield from ((f".{name}", value) for name, value in list(attributes(item).items()) if type(name) is str)
-    for base in type.__dict__["__mro__"].__get__(type(item)):
+    for base in mro_of(type(item)):
         for name, slot in class_attributes(base).items():
             if type(slot) is MemberDescriptorType or (type(slot) is GetSetDescriptorType and name in _SAFE_GETTERS):
                 with contextlib.suppress(AttributeError):

@@ -11,7 +11,15 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import NATIVE_METHOD_TYPES, attributes, class_attributes, is_a, name_of, package_of
+from pytest_torchguard.heap.handles import (
+    NATIVE_METHOD_TYPES,
+    attributes,
+    class_attributes,
+    is_a,
+    mro_of,
+    name_of,
+    package_of,
+)
 from pytest_torchguard.heap.tensors import MEMORY, hidden_references, host_data, tensor_readers
 from pytest_torchguard.heap.walk import Expander, Walk
 
@@ -147,7 +155,7 @@ class SizeWalk:
             plan = _Plan("array", object.__sizeof__, expand, array_data, False)
         else:
             # One that is written in Python would be the user's code. pyarrow's counts its buffers.
-            bases = type.__dict__["__mro__"].__get__(cls)
+            bases = mro_of(cls)
             methods = (class_attributes(base).get("__sizeof__") for base in bases)
             method = next(each for each in methods if type(each).__name__ in NATIVE_METHOD_TYPES)
             is_opaque = method is object.__sizeof__ and any(map(_is_an_extensions, bases))

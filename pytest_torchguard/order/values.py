@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, mro_of, name_of
 from pytest_torchguard.heap.paths import LRU_CACHE
 from pytest_torchguard.heap.tensors import address_of
 from pytest_torchguard.heap.walk import ATOMS
@@ -61,10 +61,6 @@ UNNAMED = "[...]"
 
 def _an(noun: str) -> str:
     return f"{'an' if noun[:1] in 'aeioAEIOU' else 'a'} {noun}"
-
-
-def _bases(cls: type) -> tuple[type, ...]:
-    return type.__dict__["__mro__"].__get__(cls)  # type: ignore[no-any-return]
 
 
 def _tensor(tensor: Any) -> Value:
@@ -173,9 +169,9 @@ _known: dict[int, tuple[Callable[[Any], Value], list[tuple[str, Any]], type]] = 
 def _about(cls: type) -> tuple[Callable[[Any], Value], list[tuple[str, Any]], type]:
     """How to read the instances of a class, and their slots."""
     if id(cls) not in _known:
-        readers = (_READERS.get((module_of(base), name_of(base))) for base in _bases(cls))
+        readers = (_READERS.get((module_of(base), name_of(base))) for base in mro_of(cls))
         read = _member if type.__subclasscheck__(enum.Enum, cls) else next(filter(None, readers), _any_object)
-        members = [member for base in _bases(cls) for member in list(class_attributes(base).items())]
+        members = [member for base in mro_of(cls) for member in list(class_attributes(base).items())]
         slots = [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]
         _known[id(cls)] = read, slots, cls
     return _known[id(cls)]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, is_native, native_handle
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, is_native, mro_of, native_handle
 from pytest_torchguard.heap.tensors import all_storages
 from pytest_torchguard.system.imports import Imports
 from pytest_torchguard.system.patching import Patches
@@ -122,5 +122,5 @@ def _inside(item: Any, module: dict[str, object]) -> Iterable[object]:
 
 def _may_be_noted(item: object) -> bool:
     """torch refuses to swap a tensor that has a weak reference, and NumPy to resize such an array."""
-    bases = type.__dict__["__mro__"].__get__(type(item))
+    bases = mro_of(type(item))
     return not (is_a(item, type) or any("__array_priority__" in class_attributes(base) for base in bases))
