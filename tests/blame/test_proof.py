@@ -94,7 +94,7 @@ def test_what_only_a_recorded_warning_or_error_keeps_fails_nothing(suite):
         import multiprocessing, subprocess, sys, warnings, pytest
 
         def test_pool():
-            multiprocessing.Pool(1).map(abs, [1])
+            multiprocessing.Pool(1)  # no task, or its own thread may drop it last, and deadlock
 
         def test_file_in_a_warning():
             warnings.warn(UserWarning(open(__file__)))

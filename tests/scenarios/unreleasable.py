@@ -142,7 +142,7 @@ def test_cycle_of_an_expected_error():
     pool = FORK.Pool(1)
     with pytest.raises(ZeroDivisionError) as caught:
         1 / 0  # noqa: B018
-    assert pool.map(bool, [caught.typename])
+    assert caught.typename, pool
 
 
 @pytest.fixture(scope="session")
