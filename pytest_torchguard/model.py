@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 from pytest_torchguard.masking import masked, read_environment
 
 Severity = Literal["fail", "warn", "note", "accepted"]
+Exit = Literal["clean", "bad", "unwatched"]
 #: The labels of the lines in a message that say why a finding does not fail.
 ONLY_WARNS, ONLY_A_NOTE = "only warns", "only a note"
-FAILS_BY = "fails by"
+FAILS_BY, OF_BASELINE = "fails by", "baseline"
 
 #: They only ever open something for their caller, so a rule that named one would accept far too much.
 _GENERAL_LIBRARIES = ("torch", "numpy", "_pytest")
@@ -139,13 +140,19 @@ class Finding:
     victim: str = ""
     replay: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
-    # The fields below are private to the plugin, and are not in the JSON report.
+    #: After a merge, the reports that had it.
+    runs: tuple[str, ...] = ()
+    # The fields below are private to the plugin. The JSON report has those that a merge needs under `internal`.
     #: The verb before the origin in a message, as in "opened at". If empty, the kind's is used.
     action: str = ""
     #: A note that a rule accepts keeps its severity, and appears in no report.
     accepted_by: Literal["rule", "baseline", "update"] | None = None
-    #: Whether it only warns because its owner has failed for another reason.
+    #: What the check and the rules made of it, before the baseline and the flags.
+    ruled_severity: Severity | None = None
+    #: Whether its owner has failed for another reason. It then only warns.
     failed_anyway: bool = False
+    #: Why an update must not write an entry for it, if so.
+    why_no_entry: str = ""
     #: Whether `leak_guard` has failed the test with it already.
     raised: bool = False
     #: The owner's own line, if the origin is in a helper that this line called.
@@ -156,11 +163,13 @@ class Finding:
     size: int = 0
     counts: tuple[Count, ...] = (Count(),)
     #: Equal for the findings that the baseline has judged together, such as those of one set-up of a fixture.
-    check: object = None
+    check: tuple[int, ...] = ()
     #: All findings that have the same one are shown as one message.
     keeper: Keeper | None = None
     #: Whether the origin's source line may spell out a secret, so that no message shows it.
     secret: bool = False
+    #: The source lines of `origin` and `called_from`, in a finding from a report. Otherwise the files have them.
+    sources: tuple[str, str] | None = None
     #: The top-level package from whose global the holder's path starts.
     holding_package: str = ""
     #: Whether it comes from guarding children. Many of them can give the same note.
@@ -173,12 +182,18 @@ class Finding:
             summary=masked(self.summary),
             holder=self.holder and masked(self.holder),
             fix=masked(self.fix),
+            name_glob=masked(self.name_glob),
             replay=tuple(map(masked, self.replay)),
             changed=tuple(map(masked, self.changed)),
             details=tuple((label, masked(text)) for label, text in self.details),
             resources=tuple(each._replace(name=masked(each.name)) for each in self.resources),
             processes=tuple(each._replace(name=masked(each.name)) for each in self.processes),
         )
+
+    def with_row(self, label: str, text: str) -> "Finding":
+        """With this as the last of its `details`, and no other under that label. With none, if the text is empty."""
+        others = tuple(row for row in self.details if row[0] != label)
+        return replace(self, details=(*others, (label, text)) if text else others)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -328,26 +343,86 @@ class JUnitFile(NamedTuple):
     old_mtime: int | None
 
 
+#: "passed" is on the test's own account, whatever it leaked. "partly run" is for a shard that some leg of a matrix
+#: lacks. If runs differ, the result that is later in this list counts.
+CaseResult = Literal["not run", "unguarded", "skipped", "passed", "partly run", "failed"]
+
+
+@dataclass
+class Coverage:
+    """How much of the suite was seen. That tells an entry which is stale from one whose test did not run."""
+
+    #: Each test that was collected, selected or not, in that order. Also each file or class that failed to collect.
+    tests: dict[str, CaseResult] = field(default_factory=dict)
+    #: The folders, files and classes that were collected, and those that are known to have been left out.
+    collected: set[str] = field(default_factory=set)
+    left_out: set[str] = field(default_factory=set)
+    #: The options with which the user chose tests, such as `-m`.
+    selection: str = ""
+    #: The wider fixtures that were checked.
+    fixtures: set[str] = field(default_factory=set)
+    #: The kinds that were checked throughout.
+    kinds: set[str] = field(default_factory=set)
+    #: For each other owner or file that the run's baseline names, whether the source shows that it is gone.
+    deleted: dict[str, bool] = field(default_factory=dict)
+
+
+@dataclass
+class BaselineReview:
+    """What the findings show about the baseline. Entries are given as lines."""
+
+    stale: list[str] = field(default_factory=list)
+    #: The entries that no finding needed, and that are not known to be stale, each with the reason.
+    unconfirmed: dict[str, str] = field(default_factory=dict)
+    #: For a stale entry, the new one that differs from it only by a name.
+    renamed: dict[str, str] = field(default_factory=dict)
+    #: What an update has changed.
+    added: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    #: How many entries have no count.
+    uncounted: int = 0
+
+    def extend(self, later: "BaselineReview") -> None:
+        """The entries for `exit` are judged after the others."""
+        self.stale += later.stale
+        self.unconfirmed |= later.unconfirmed
+        self.renamed |= later.renamed
+        self.added += later.added
+        self.removed += later.removed
+
+
 @dataclass
 class Run:
-    """All that the reports say about one pytest run."""
+    """All that the reports say about one pytest run, or about several that were merged."""
 
     findings: list[Finding] = field(default_factory=list)
     _notes: list[Finding] = field(default_factory=list)
+    #: What a rerun or another worker has found again. Only the baseline needs them, since their counts may differ.
+    repeats: list[Finding] = field(default_factory=list)
     guarded: int = 0
     #: Checks and reports that were switched off, each with the fault that caused it.
     faults: dict[str, Fault] = field(default_factory=dict)
-    stale: list[str] = field(default_factory=list)
-    #: How many of the baseline's entries have no count.
-    uncounted: int = 0
+    #: None unless a baseline or a JSON report needs it, and the run has got that far.
+    coverage: Coverage | None = None
+    baseline: BaselineReview = field(default_factory=BaselineReview)
     samples: list[Sample] = field(default_factory=list)
-    exit: Literal["clean", "bad", "unwatched"] = "unwatched"
+    exit: Exit = "unwatched"
+    #: Why the exit of some process was not judged, if so. That is no fault of the plugin's.
+    unseen_exit: str = ""
     #: False until the session has run all its tests, and come to its end without an interrupt or a crash.
     complete: bool = False
     #: The xdist workers that died in mid-run.
     crashed_workers: list[str] = field(default_factory=list)
-    #: What could not be checked on this machine, each with its reason.
+    #: What could not be checked, each with its reason.
     unchecked: set[str] = field(default_factory=set)
+    #: The tests that had failed, if pytest did not live to show them.
+    failures: list[TestRecord] = field(default_factory=list)
+    #: As `time.time()` gives it. It tells two runs with equal results from one report that is given twice.
+    began: float = 0
+    #: Empty for a run of this interpreter's.
+    versions: dict[str, str] = field(default_factory=dict)
+    #: The runs that were merged, by their reports' names.
+    parts: dict[str, "Run"] = field(default_factory=dict)
 
     def add(self, finding: Finding) -> None:
         if finding.severity != "note":
@@ -384,13 +459,25 @@ def first_few(names: Sequence[str], most: int, separator: str) -> str:
 
 def without_group(nodeid: str) -> str:
     """Under --dist=loadgroup, xdist appends "@group" to a node id."""
-    return re.sub(r"@[^\]/:]*$", "", nodeid) if "::" in nodeid else nodeid
+    return re.sub(r"@[^\]/:]*$", "", nodeid) if "@" in nodeid and "::" in nodeid else nodeid
 
 
 def function_key(owner: str) -> str:
     """An owner's name without its parameter ids, and without the group that xdist may append."""
     file, separator, name = owner.partition("::")
     return file + separator + name.partition("[")[0].partition("@")[0]
+
+
+def masked_id(owner: str) -> str:
+    """Only a parameter id can hold a secret. A file may be named like one, and a baseline needs its real name."""
+    file, separator, name = owner.partition("::")
+    function, bracket, parameters = name.partition("[")
+    return file + separator + function + bracket + masked(parameters) if bracket else owner
+
+
+def case_key(owner: str) -> str:
+    """An owner's name as it is in every run, and as a baseline's entry for one parameter case has it."""
+    return masked_id(without_group(owner))
 
 
 def counted(number: int, noun: str) -> str:

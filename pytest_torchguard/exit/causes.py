@@ -64,9 +64,9 @@ class ExitBlame:
         for finding in findings:
             self.saw_bad_exit |= symptom.signature is not SLOW
             ruled = self._under_rules(finding, manifest)
+            if finding.owner in NAMELESS and symptom.signature is not SLOW:
+                ruled = replace(ruled, why_no_entry=_NO_ENTRY)
             (decided,) = self._policy.conclude([ruled])
-            if decided.accepted_by == "update" and finding.owner in NAMELESS and symptom.signature is not SLOW:
-                decided = replace(ruled, details=(*ruled.details, ("baseline", _NO_ENTRY)))
             self._found.setdefault((symptom.key, finding.owner), decided)
 
     def _is_accepted(self, finding: Finding, manifest: ExitManifest) -> bool:

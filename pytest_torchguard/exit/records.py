@@ -11,15 +11,12 @@ import ast
 import functools
 import signal
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pytest_torchguard.masking import add_secrets, later_secrets
 from pytest_torchguard.model import Frame, Owner, ProcessEnd, Run, TestRecord
 from pytest_torchguard.policy.rules import Rule
 from pytest_torchguard.system.log import Mailbox
-
-if TYPE_CHECKING:
-    from pytest_torchguard.policy.staleness import RunCoverage
 
 #: The signal that asks for all stacks. Programs rarely use the last real-time signals, which macOS lacks, or SIGINFO.
 #: Windows has none.
@@ -63,7 +60,6 @@ class FinishedRun(NamedTuple):
     """Posted when the session has finished."""
 
     run: Run
-    coverage: RunCoverage | None
     #: Why some process has no watcher. Empty if all have.
     unwatched: str
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from pytest_torchguard.exit.records import FinishedRun, Outcome, when_it_ended
 from pytest_torchguard.exit.symptoms import symptoms
-from pytest_torchguard.model import Fault, Finding, Run, counted, ending, printable
+from pytest_torchguard.model import BaselineReview, Fault, Finding, Run, counted, ending, printable
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import BASELINE, RunInfo
+from pytest_torchguard.policy.verdict import why_it_fails
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.source_files import SourceFiles
@@ -48,20 +49,18 @@ class ExitVerdict:
 
         if failing:
             self._fail_tests(failing, list(outcome.mailbox.tests()))
-        stale = self._reconcile_baseline(findings, saw_all)
         for finding in findings:
             run.add(finding)
-        run.stale += stale
         run.exit = "bad" if saw_bad_exit else "clean" if saw_all else "unwatched"
-        if unseen:
-            run.faults["exit"] = Fault("; ".join(unseen))
+        run.unseen_exit = "; ".join(unseen)
+        review = self._review_baseline(run, saw_all)
         new_faults = self._write_reports(run)
 
-        if findings or stale or new_faults or unseen:
-            for line in self._lines(findings, stale, new_faults, unseen, outcomes):
+        if findings or review.stale or review.added or review.removed or new_faults or unseen:
+            for line in self._lines(findings, review, new_faults, unseen, outcomes):
                 self._say(line)
         self._say(_last_line(run, findings, failing))
-        if failing or (settings.strict and (stale or new_faults)) or settings.update_failed(new_faults):
+        if why_it_fails(Run(findings, faults=new_faults, baseline=review), settings):
             return chosen if chosen in _STATUSES_KEPT else 1
         return chosen if outcome.end.hung else outcome.end.status
 
@@ -85,20 +84,21 @@ class ExitVerdict:
     def _lines(
         self,
         findings: list[Finding],
-        stale: list[str],
+        review: BaselineReview,
         faults: dict[str, Fault],
         unseen: list[str],
         outcomes: list[Outcome],
     ) -> Iterator[str]:
         from pytest_torchguard.memory.progress import most_memory
+        from pytest_torchguard.report.baseline_review import change_lines
         from pytest_torchguard.report.github import annotation_lines
         from pytest_torchguard.report.message import titled_messages
-        from pytest_torchguard.report.summary import fault_lines, stale_lines
+        from pytest_torchguard.report.summary import fault_lines
 
         settings = self._info.settings
         yield from titled_messages([finding for finding in findings if finding.severity != "accepted"], settings)
         yield from annotation_lines(findings, settings)
-        yield from stale_lines(stale)
+        yield from change_lines(review, settings)
         yield from fault_lines(faults, settings)
         yield from (printable(f"torchguard: an exit was not judged: {reason}") for reason in unseen)
         if any(each.end.status == _KILLED and not each.end.hung for each in outcomes):  # out of memory?
@@ -117,13 +117,18 @@ class ExitVerdict:
             with self._faults.contained("the --lf cache"):
                 mark_failed(info.last_failed, [f.owner.name for f in failing if f.owner.type == "test"])
 
-    def _reconcile_baseline(self, findings: list[Finding], saw_all: bool) -> list[str]:
-        """Return the stale exit entries. There are none if an exit was not seen, since any entry may be for that."""
-        if coverage := self._finished.coverage:
+    def _review_baseline(self, run: Run, saw_all: bool) -> BaselineReview:
+        """Of its exit entries. None is stale if an exit was not seen, since any entry may be for that."""
+        review = BaselineReview()
+        if run.coverage and saw_all:
+            run.coverage.kinds |= {"exit"} - self._info.settings.off
+        if self._policy.baseline:
             with self._faults.contained(BASELINE):
-                coverage.findings += findings
-                return coverage.reconcile(self._policy, ["exit"] if saw_all else []).stale
-        return []
+                from pytest_torchguard.report.ranks import review_with_ranks
+
+                review = review_with_ranks(run, self._policy, ["exit"])
+        run.baseline.extend(review)
+        return review
 
     def _write_reports(self, run: Run) -> dict[str, Fault]:
         """Return the faults that are still to be printed."""

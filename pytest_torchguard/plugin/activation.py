@@ -57,7 +57,7 @@ class Activation:
         self.guard: Guard | None = None
         self._marks: dict[pytest.Item, MarkOptions] = {}
         self._collected = None
-        if self._settings.baseline:
+        if self._settings.baseline or self._settings.json:
             from pytest_torchguard.plugin.collected import CollectedTests
 
             self._collected = CollectedTests(config)
@@ -153,9 +153,9 @@ class Activation:
         return None
 
     def _session_payload(self) -> SessionPayload:
-        if self.guard is None:
-            return SessionPayload([], dict(self._faults), set(), set(), [])
-        return self.guard.session_payload()._replace(suite=self._collected.suite() if self._collected else None)
+        payload = self.guard.session_payload() if self.guard else SessionPayload([], dict(self._faults), set(), [])
+        fixtures = self.guard.fixtures_checked if self.guard else set()
+        return payload._replace(coverage=self._collected.coverage(fixtures) if self._collected else None)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, Any, Any]:

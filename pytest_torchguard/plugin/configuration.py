@@ -9,7 +9,7 @@ import pytest
 
 from pytest_torchguard.plugin.options import flags_given, ini_value
 from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules, quoted
-from pytest_torchguard.policy.settings import Settings, parse_mebibytes, parse_seconds, parse_switch
+from pytest_torchguard.policy.settings import Settings, parse_mebibytes, parse_path, parse_seconds, parse_switch
 from pytest_torchguard.system.ranks import WorldRank, this_rank
 
 
@@ -35,13 +35,13 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
     def flag_path(name: str, *, written: bool = True) -> Path | None:
         value = flag(name)
         start = config.invocation_params.dir
-        return None if value is None else _path(str(value), start, f"--torchguard-{name}", written)
+        return None if value is None else parse_path(str(value), start, f"--torchguard-{name}", written)
 
     updating = bool(flag("update_baseline"))
     baseline = flag_path("baseline", written=updating)
     if baseline is None and (value := ini_value(config, "torchguard_baseline")):
         start = config.inipath.parent if config.inipath else config.invocation_params.dir
-        baseline = _path(str(value).strip("'\""), start, place("torchguard_baseline"), updating)
+        baseline = parse_path(str(value).strip("'\""), start, place("torchguard_baseline"), updating)
     if updating and baseline is None:
         raise BadInput("--torchguard-update-baseline needs --torchguard-baseline=PATH or torchguard_baseline.")
     if any(rule.kind == "order" for rule in rules("torchguard_fail")):
@@ -110,17 +110,3 @@ def temporary_folders(config: pytest.Config) -> list[str]:
         return []
     folder = config.invocation_params.dir / given
     return [str(folder.parent if hasattr(config, "workerinput") else folder)]
-
-
-def _path(text: str, start: Path, place: str, written: bool) -> Path:
-    path = start / os.path.expanduser(os.path.expandvars(text.strip()))
-    if not text.strip() or path.is_dir() or text.endswith("/"):
-        raise BadInput(f"{place}: expected a file, but {text!r} is a folder.")
-    if written and path.suffix == ".py":
-        raise BadInput(f"{place}: will not overwrite {text!r}. Give the file's name as in {place}=PATH.")
-    nearest = next(parent for parent in path.parents if parent.exists())
-    if written and not nearest.is_dir():
-        raise BadInput(f"{place}: can't write {text!r}, because {nearest} is not a folder.")
-    if written and not os.access(path if path.exists() else nearest, os.W_OK):
-        raise BadInput(f"{place}: can't write {text!r}: permission denied.")
-    return path

@@ -16,7 +16,7 @@ import pytest
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
 from pytest_torchguard.blame.scopes import Scopes
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Level, Owner
+from pytest_torchguard.model import CaseResult, Fault, Finding, Level, Owner
 from pytest_torchguard.plugin.checks import Checks
 from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
@@ -68,6 +68,14 @@ class RunningTest:
         self.scope.guarded = marks is not None
         self.scope.cpu_only = marks is not None and marks.cpu_only
 
+    def result(self, held: pytest.TestReport | None) -> CaseResult:
+        """On its own account, so before its leaks are written into the report that was held back."""
+        if self.marks is None:
+            return "unguarded"
+        if self.failed:
+            return "failed"
+        return "passed" if not self.skipped and held is not None and held.outcome == "passed" else "skipped"
+
 
 class Guard:
     def __init__(
@@ -86,7 +94,7 @@ class Guard:
         self._patches = scopes.context.patches
         self._faults = scopes.context.faults
         self._fixtures = WiderFixtures(scopes, self._before_wider_teardown, self._after_wider_teardown)
-        self._fixtures_checked: set[str] = set()
+        self.fixtures_checked: set[str] = set()
         #: The findings of wider fixtures that no report has carried yet.
         self._fixture_findings: list[Finding] = []
         #: Those of the latest test that left something, in case it is run again.
@@ -197,11 +205,11 @@ class Guard:
             self._check_fixture(test.finished_fixtures.pop(0), test)
         self.test, held = None, self._gate.held
         of_fixtures, self._fixture_findings = self._fixture_findings, []
-        passed = not (test.failed or test.skipped) and held is not None and held.outcome == "passed"
+        result = test.result(held)
         findings = self._reports.write(test.item, own + of_fixtures, test.failed, held, teardown)
         levels = self._levels() if self.policy.settings.html else None
         if test.marks or findings or self._faults or levels:
-            payload = Payload(bool(test.marks), passed, raised + findings, dict(self._faults), levels)
+            payload = Payload(result, raised + findings, dict(self._faults), levels)
             vars(teardown)["torchguard"] = encode(payload)  # xdist carries a report's attributes to the controller
         self._gate.release()
         if any(map(self.policy.fails, findings)):
@@ -278,7 +286,7 @@ class Guard:
             if self._memory:
                 self._memory.guarded[fixture.scope.owner] = fixture.marks
             if not fixture.failed:
-                self._fixtures_checked.add(fixture.scope.owner.name)
+                self.fixtures_checked.add(fixture.scope.owner.name)
             if found := self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
                 self._fixture_findings += self.policy.conclude(found, failed_anyway=fixture.failed)
         self._checks.close(fixture.scope)
@@ -319,4 +327,4 @@ class Guard:
     def session_payload(self) -> SessionPayload:
         unchecked = self.scopes.context.unchecked
         memory = self._memory.causes() if self._memory else []
-        return SessionPayload(self._fixture_findings, dict(self._faults), self._fixtures_checked, unchecked, memory)
+        return SessionPayload(self._fixture_findings, dict(self._faults), unchecked, memory)

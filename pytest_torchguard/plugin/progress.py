@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_torchguard.masking import masked, read_environment
 from pytest_torchguard.model import TestOutcome, TestRecord, error_line
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.unmocked import unmocked
@@ -63,6 +64,9 @@ def _note_why(record: TestRecord, report: pytest.TestReport) -> None:
         crash = getattr(report.longrepr, "reprcrash", None)
         record.outcome, record.failed_at = outcome, f"{crash.path}:{crash.lineno}" if crash else ""
         record.reason, record.text = reason_and_text(report)
+        if report.failed:  # the watcher may show it, and does not know the secrets that tests have set
+            read_environment()
+            record.text = masked(record.text)
     if report.failed and not record.failure:
         record.failure = getattr(report, FAILURE, failure)
 

@@ -5,39 +5,39 @@ from __future__ import annotations
 import base64
 import contextlib
 import pickle
+import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.masking import read_environment
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.memory.progress import causes_so_far
-from pytest_torchguard.model import Fault, Finding, Level, Run, Sample, under_rules
+from pytest_torchguard.model import CaseResult, Coverage, Fault, Finding, Level, Run, Sample, case_key, under_rules
 from pytest_torchguard.plugin.configuration import expects_guarded_tests
 from pytest_torchguard.plugin.startup import runs_tests
 from pytest_torchguard.plugin.watching import WatcherLink
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import BASELINE
+from pytest_torchguard.policy.verdict import why_it_fails
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.message import titled_messages
-from pytest_torchguard.report.summary import fault_lines, summary
+from pytest_torchguard.report.summary import fault_lines, strict_lines, summary
 from pytest_torchguard.system.backend import open_backend
 from pytest_torchguard.system.faults import Faults
 
-if TYPE_CHECKING:
-    from pytest_torchguard.policy.staleness import RunCoverage, Suite
-
 _RAN_TO_ITS_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+#: The watcher judges the entries for `exit`.
+_JUDGED_HERE = KINDS.keys() - {"exit"}
 
 
 class Payload(NamedTuple):
     """It travels on each test's teardown report."""
 
-    guarded: bool
-    #: Whether the test passed on its own account.
-    passed: bool
+    result: CaseResult
     findings: list[Finding]
     faults: dict[str, Fault]
     #: For the HTML report's timeline.
@@ -49,14 +49,14 @@ class SessionPayload(NamedTuple):
 
     findings: list[Finding]
     faults: dict[str, Fault]
-    fixtures_checked: set[str]
     unchecked: set[str]
     memory: list[Cause]
-    suite: Suite | None = None
+    coverage: Coverage | None = None
 
 
 #: Nearly every test has this one, so it is not pickled.
-_CLEAN, _CLEAN_TEXT = Payload(True, True, [], {}, None), "clean"
+_CLEAN, _CLEAN_TEXT = Payload("passed", [], {}, None), "clean"
+_UNGUARDED = _CLEAN._replace(result="unguarded")
 
 
 def encode(payload: Payload | SessionPayload) -> str:
@@ -78,36 +78,34 @@ class Results:
         self._watcher = watcher
         self._own_payload = own_payload
         self._faults = Faults()
-        self._coverage: RunCoverage | None = None
-        if policy.baseline:
-            from pytest_torchguard.policy import staleness
-
-            self._coverage = staleness.RunCoverage()
-        self._guarded_tests: dict[str, None] = {}  # a large set takes four times the memory
-        self._identities: set[tuple[object, ...]] = set()
+        self._results: dict[str, CaseResult] = {}
+        #: What each process that ran tests has collected.
+        self._collected: list[Coverage] = []
+        #: For each finding's identity, the checks that have found it.
+        self._checks: dict[tuple[object, ...], set[object]] = {}
         #: The failures that came too late for any test's report, as when -x ends the run inside a module.
         self._unshown: list[Finding] = []
         self._memory: list[Cause] = []
         self._interrupted = self._loop_ended = False
         self._last_finished = ""
-        self._run = Run(faults=self._faults)
+        self._run = Run(faults=self._faults, began=time.time())
         write_reports(self._run, self._settings, final=False)  # not even a crash may leave the previous run's reports
 
     def _add_findings(self, findings: list[Finding]) -> list[Finding]:
         """Returns those that are new. Reruns and other workers may send the same leak again."""
-        if self._coverage:
-            self._coverage.findings += [finding for finding in findings if finding.severity != "note"]
-        new = [finding for finding in findings if finding.identity not in self._identities]
+        run = self._run
+        unheard = [finding for finding in findings if finding.check not in self._checks.get(finding.identity, ())]
+        new = [finding for finding in unheard if finding.identity not in self._checks]
+        run.repeats += [each for each in unheard if each.identity in self._checks and each.severity != "note"]
         for finding in new:
             # A leak of a failed try only warned, until the rerun passed.
-            if (
-                finding.severity == "fail"
-                and (warned := replace(finding, severity="warn").identity) in self._identities
-            ):
-                self._run.findings = [f for f in self._run.findings if not (f.failed_anyway and f.identity == warned)]
-            self._identities.add(finding.identity)
-            self._run.add(finding)
+            if finding.severity == "fail" and (warned := replace(finding, severity="warn").identity) in self._checks:
+                run.repeats += [each for each in run.findings if each.failed_anyway and each.identity == warned]
+                run.findings = [each for each in run.findings if not (each.failed_anyway and each.identity == warned)]
+            run.add(finding)
             self._watcher.send_finding(finding)
+        for finding in unheard:
+            self._checks.setdefault(finding.identity, set()).add(finding.check)
         return new
 
     def _add_session(self, payload: SessionPayload) -> None:
@@ -115,9 +113,7 @@ class Results:
         self._unshown += filter(self._policy.fails, self._add_findings(payload.findings))
         self._run.unchecked |= payload.unchecked
         self._memory += payload.memory
-        if self._coverage:
-            self._coverage.fixtures_checked |= payload.fixtures_checked
-            self._coverage.suite = payload.suite or self._coverage.suite
+        self._collected += [payload.coverage] if payload.coverage else []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
@@ -129,15 +125,13 @@ class Results:
         if report.when != "teardown":
             return
         self._last_finished = report.nodeid
-        if not (encoded := vars(report).pop("torchguard", None)):
-            return
-        payload: Payload = decode(encoded)
-        if payload.guarded:
-            self._guarded_tests[report.nodeid] = None
+        encoded = vars(report).pop("torchguard", None)
+        payload: Payload = decode(encoded) if encoded else _UNGUARDED
+        if self._results.get(report.nodeid) != "passed":  # one try that passes is enough
+            self._results[report.nodeid] = payload.result
+        if payload.result != "unguarded":
             self._watcher.guarded_test_ran()
-            if self._coverage and payload.passed:
-                self._coverage.add_passed(report.nodeid)
-        if payload is _CLEAN:
+        if payload is _CLEAN or payload is _UNGUARDED:
             return
         if payload.faults.keys() - self._faults.keys():
             self._faults.update(payload.faults)
@@ -174,22 +168,37 @@ class Results:
         self._add_session(self._own_payload())
         with self._faults.contained("memory"):
             self._add_memory()
-        run.guarded = len(self._guarded_tests)
+        run.guarded = sum(result != "unguarded" for result in self._results.values())
         ended_well = session.exitstatus in _RAN_TO_ITS_END and not (self._interrupted or run.crashed_workers)
         run.complete = ended_well and self._ran_every_test(session)
-        if run.guarded and self._coverage:
-            kinds = set(KINDS) - {"exit"} if not run.faults else ()  # a check that is off finds nothing
-            with self._faults.contained(BASELINE):
-                run.stale, run.uncounted = self._coverage.reconcile(self._policy, kinds)
+        with self._faults.contained(BASELINE):
+            self._add_coverage()
+            if run.guarded and self._policy.baseline:
+                from pytest_torchguard.report.ranks import review_with_ranks
+
+                run.baseline = review_with_ranks(run, self._policy, _JUDGED_HERE)
         write_reports(run, settings, final=not self._watcher.will_write_reports)
         try:
-            self._watcher.send_run(run, self._coverage)
+            self._watcher.send_run(run)
         except Exception as error:
             self._faults.record("exit", error)
             write_reports(run, settings, final=self._watcher.will_write_reports)  # the watcher can't finish them now
-        fails = (settings.strict and bool(run.stale or run.faults)) or settings.update_failed(run.faults)
-        if session.exitstatus == pytest.ExitCode.OK and (fails or any(map(self._policy.fails, run.findings))):
+        if session.exitstatus == pytest.ExitCode.OK and why_it_fails(run, settings):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _add_coverage(self) -> None:
+        if not self._collected:
+            return
+        from pytest_torchguard.policy.coverage import combined, combined_results
+
+        self._run.coverage = coverage = combined([*self._collected, Coverage(self._results)])
+        read_environment()  # a conftest may have set a secret that is in a parameter id
+        coverage.tests = combined_results((case_key(test), result) for test, result in coverage.tests.items())
+        coverage.kinds = set() if self._faults else _JUDGED_HERE - self._settings.off  # what is off finds nothing
+        if self._policy.baseline:
+            from pytest_torchguard.policy.deleted import deleted_names
+
+            coverage.deleted = deleted_names(self._policy.baseline.entries, coverage, self._settings.root)
 
     def _add_memory(self) -> None:
         """Last of all, because one cause may add up over xdist's workers."""
@@ -233,3 +242,10 @@ class Results:
                 lines.append(f"torchguard: interpreter exit was not watched: {self._watcher.unwatched}")
         for line in lines:
             terminalreporter.write_line(line)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_unconfigure(self) -> None:
+        """After pytest's last line. If there is a watcher, the last line is that process's."""
+        if not self._watcher.mailbox and (terminal := self._config.pluginmanager.get_plugin("terminalreporter")):
+            for line in strict_lines(self._run, self._settings):
+                terminal.write_line(line)

@@ -26,7 +26,6 @@ from pytest_torchguard.watcher.launch import worker_command
 
 if TYPE_CHECKING:
     from pytest_torchguard.plugin.replaying import Replaying
-    from pytest_torchguard.policy.staleness import RunCoverage
 
 _SECONDS_TO_END_A_HANG = 15
 _STATUS_BITS = 0xFFFF_FFFF if sys.platform == "win32" else 0xFF
@@ -134,10 +133,10 @@ class WatcherLink:
         """As with `send_finding`."""
         self._post("faults", dict(faults))
 
-    def send_run(self, run: Run, coverage: RunCoverage | None) -> None:
+    def send_run(self, run: Run) -> None:
         try:
             if self.mailbox:
-                self.mailbox.post("run", FinishedRun(run, coverage, self.unwatched))
+                self.mailbox.post("run", FinishedRun(run, self.unwatched))
         except OSError:
             if self.mailbox and not self.mailbox.is_whole():
                 raise ExplainedFault(RECORDS_LOST) from None

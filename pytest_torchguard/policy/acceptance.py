@@ -2,9 +2,8 @@
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
-from pytest_torchguard.model import Finding
+from pytest_torchguard.model import OF_BASELINE, Finding
 from pytest_torchguard.policy.baseline import Baseline
 from pytest_torchguard.policy.entries import ANYONE, Entry, Item, items_of
 
@@ -43,8 +42,5 @@ def refused(findings: list[Finding], baseline: Baseline) -> dict[int, Finding]:
         if similar := baseline.similar(item)[:_ENTRIES_SHOWN]:
             found = item.entry()._replace(most=totals[item.entry()])
             lines[id(item.finding)] |= dict.fromkeys([*(f"accepts  {each}" for each in similar), f"found    {found}"])
-    return {id(each): _with_text(each, "\n".join(lines[id(each)])) for each in findings if id(each) in lines}
-
-
-def _with_text(finding: Finding, text: str) -> Finding:
-    return replace(finding, details=(*finding.details, ("baseline", text))) if text else finding
+    with_lines = ((each, "\n".join(lines[id(each)])) for each in findings if id(each) in lines)
+    return {id(finding): finding.with_row(OF_BASELINE, text) for finding, text in with_lines}

@@ -31,6 +31,7 @@ _COLUMNS = "owner | kind | file | function | count and subject"
 _AMOUNT = re.compile(r"(\*|[0-9]{1,15})(?:\s+(.+?))??(\s*\(warnings?\))?", re.IGNORECASE)
 _CONFLICT = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
 _COMMENT = re.compile(r"\s#")
+_OF_REMOVED = "# These comments were for entries that an update has removed:"
 #: Enough for several hundred thousand entries.
 _MOST_BYTES = 32 << 20
 
@@ -86,18 +87,13 @@ class Baseline:
         return index
 
     def update(self, add: Iterable[Entry], remove: Iterable[Entry], successors: Mapping[Entry, Entry] = {}) -> None:
-        """The comments of a removed entry move to its successor, or else to the next entry."""
-        removed = set(remove)
-        kept: list[tuple[Entry, _Comments]] = []
-        orphaned: list[str] = []
-        for entry, (above, after) in self.entries.items():
-            if entry in removed and entry not in successors:
-                orphaned += (*above, after) if after else above
-            else:
-                kept.append((successors.get(entry, entry), ((*orphaned, *above), after)))
-                orphaned = []
+        """The comments of a removed entry move to its successor, or else to the end of the file."""
+        gone = set(remove) - successors.keys()
+        kept = [(successors.get(entry, entry), text) for entry, text in self.entries.items() if entry not in gone]
+        of_gone = (comments for entry, comments in self.entries.items() if entry in gone)
+        if left := [line for above, after in of_gone for line in (*above, after) if line]:
+            self.closing += tuple(left if _OF_REMOVED in self.closing else [_OF_REMOVED, *left])
         self.entries = _combined([*kept, *((entry, ((), "")) for entry in add)])
-        self.closing = (*orphaned, *self.closing)
         vars(self).pop("_index", None)
 
     def write(self, path: Path) -> None:

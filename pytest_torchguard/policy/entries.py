@@ -9,8 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.masking import masked
-from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner, function_key, without_group
+from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner, case_key, function_key
 
 ANYONE = "*"
 NO_FILE = "-"
@@ -58,7 +57,7 @@ class Entry(NamedTuple):
 
     @property
     def in_project(self) -> bool:
-        return not self.file.startswith((NO_FILE, _INSTALLED, _OUTSIDE, *_PLATFORM))
+        return is_in_project(self.file)
 
     def has_function_of(self, owner: Owner) -> bool:
         """Whether it is for that test or fixture, though perhaps for another of its cases."""
@@ -129,7 +128,7 @@ class Item:
     def entry(self) -> Entry:
         """The narrowest for it, without a count."""
         if slot := self.cache:
-            place = _portable(slot.frame.file), slot.frame.function, KEPT_BY + slot.name
+            place = portable(slot.frame.file), slot.frame.function, KEPT_BY + slot.name
             return Entry(ANYONE, self.finding.kind, *place, *self.sort)
         return self.owners_entry()._replace(owner=case_key(self.finding.owner.name))
 
@@ -140,19 +139,12 @@ class Item:
             inner, (origin, *_) = _split_at_origin(finding)
             libraries = [frame.file for frame in inner if not frame.file.startswith(_PLATFORM)]
             detail = THROUGH + _package(libraries[-1]) if libraries and not origin.file.startswith(_INSTALLED) else ""
-            place = _portable(origin.file), origin.function, detail
+            place = portable(origin.file), origin.function, detail
         return Entry(function_key(finding.owner.name), finding.kind, *place, *self.sort)
 
 
 def items_of(findings: Iterable[Finding]) -> list[Item]:
     return [Item(finding, count) for finding in findings for count in finding.counts]
-
-
-def case_key(owner: str) -> str:
-    """An owner's name as an entry for one parameter case has it."""
-    file, separator, name = without_group(owner).partition("::")
-    function, bracket, parameters = name.partition("[")
-    return file + separator + function + bracket + masked(parameters)
 
 
 def _stack(finding: Finding) -> tuple[Frame, ...]:
@@ -184,7 +176,11 @@ def _is_absolute(file: str) -> bool:
     return bool(PureWindowsPath(file).root)
 
 
-def _portable(file: str) -> str:
+def is_in_project(file: str) -> bool:
+    return not (file.startswith((NO_FILE, _INSTALLED, _OUTSIDE, *_PLATFORM)) or _is_absolute(file))
+
+
+def portable(file: str) -> str:
     """Outside the project, only the end of a path is the same on another machine."""
     return _OUTSIDE + PurePath(file).name if _is_absolute(file) else file
 

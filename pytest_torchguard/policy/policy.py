@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pytest_torchguard.model import FAILS_BY, ONLY_WARNS, Finding
+from pytest_torchguard.model import FAILS_BY, OF_BASELINE, ONLY_WARNS, Finding
 from pytest_torchguard.policy.rules import BadInput
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.system.unmocked import unmocked
@@ -24,7 +24,7 @@ class Policy:
             from pytest_torchguard.policy.baseline import Baseline, read_baseline
 
             if not (path.exists() or settings.update_baseline):
-                raise BadInput(f"{path}: no such baseline. Create it with --torchguard-update-baseline.")
+                raise BadInput(f"{path}: no such baseline. Create it with {settings.flag('update-baseline')}.")
             self.baseline = read_baseline(path) if path.exists() else Baseline()
 
     def _refused(self, findings: list[Finding]) -> dict[int, Finding]:
@@ -48,16 +48,19 @@ class Policy:
         settings = self.settings
         if finding.severity in ("accepted", "note"):
             return finding
+        ruled = finding.ruled_severity or finding.severity
+        finding = replace(refused or finding, ruled_severity=ruled, failed_anyway=failed_anyway)
         if refused is None:
             return replace(finding, severity="accepted", accepted_by="baseline", reason="in the baseline")
+        if settings.update_baseline and finding.why_no_entry:
+            return finding.with_row(OF_BASELINE, finding.why_no_entry)
         if settings.update_baseline:
-            return replace(finding, severity="accepted", accepted_by="update", reason="added to the baseline")
-        finding = refused
+            accepted = replace(finding, severity="accepted", accepted_by="update", reason="added to the baseline")
+            return accepted.with_row(OF_BASELINE, "")
         if failed_anyway:
-            details = dict(finding.details) | {ONLY_WARNS: "it has failed for another reason"}
-            return replace(finding, severity="warn", failed_anyway=True, details=tuple(details.items()))
+            return replace(finding, severity="warn").with_row(ONLY_WARNS, "it has failed for another reason")
         if settings.strict and finding.severity == "warn":
-            return replace(finding, severity="fail", details=(*finding.details, (FAILS_BY, "--torchguard-strict")))
+            return replace(finding, severity="fail").with_row(FAILS_BY, settings.flag("strict"))
         return finding
 
     def fails(self, finding: Finding) -> bool:

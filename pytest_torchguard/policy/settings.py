@@ -1,7 +1,7 @@
 """What the user has asked for, for the run and for one test."""
 
 import contextlib
-from collections.abc import Container
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +43,11 @@ class Settings(NamedTuple):
     size_threshold: float = 64
     #: Set if pytest itself is one of several ranks.
     rank: WorldRank | None = None
+    #: How the flags begin. Those of `torchguard merge` are shorter.
+    flag_prefix: str = "--torchguard-"
+
+    def flag(self, name: str) -> str:
+        return self.flag_prefix + name
 
     @property
     def off(self) -> frozenset[str]:
@@ -57,10 +62,6 @@ class Settings(NamedTuple):
     def asks_about(self, nodeid: str) -> bool:
         """Whether --torchguard-bisect-test names this test, or its function."""
         return bool(self.bisect_test) and self.bisect_test in (nodeid, without_group(nodeid), nodeid.partition("[")[0])
-
-    def update_failed(self, faults: Container[str]) -> bool:
-        """Such a run fails, or a script would take the old baseline for the new."""
-        return self.update_baseline and BASELINE in faults
 
     def rules(self, of_marks: tuple[Rule, ...] = ()) -> RuleSet:
         return RuleSet(self.root.as_posix(), of_marks + self.allow, self.fail, self.warn)
@@ -120,3 +121,17 @@ def parse_switch(value: object, place: str) -> bool:
     if word in ("false", "no", "off", "0"):
         return False
     raise BadInput(f"{place}: expected true or false, not {quoted(value)}")
+
+
+def parse_path(text: str, start: Path, place: str, written: bool) -> Path:
+    path = start / os.path.expanduser(os.path.expandvars(text.strip()))
+    if not text.strip() or path.is_dir() or text.endswith("/"):
+        raise BadInput(f"{place}: expected a file, but {text!r} is a folder.")
+    if written and path.suffix == ".py":
+        raise BadInput(f"{place}: will not overwrite {text!r}. Give the file's name as in {place}=PATH.")
+    nearest = next(parent for parent in path.parents if parent.exists())
+    if written and not nearest.is_dir():
+        raise BadInput(f"{place}: can't write {text!r}, because {nearest} is not a folder.")
+    if written and not os.access(path if path.exists() else nearest, os.W_OK):
+        raise BadInput(f"{place}: can't write {text!r}: permission denied.")
+    return path

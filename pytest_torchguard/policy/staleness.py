@@ -1,121 +1,75 @@
-"""Which baseline entries a run has shown to be no longer needed."""
+"""Comparing the baseline with what was found: by one run, by all ranks, or by the runs of a merge."""
 
-import collections
-import re
-import sys
-from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Finding, function_key
-from pytest_torchguard.policy.baseline import Baseline
-from pytest_torchguard.policy.entries import ANYONE, UNCOUNTED, Entry, case_key, items_of
+from pytest_torchguard.model import BaselineReview, Coverage, Finding, Run
+from pytest_torchguard.policy.baseline import Baseline, read_baseline
+from pytest_torchguard.policy.coverage import Covered
+from pytest_torchguard.policy.entries import UNCOUNTED, Entry, items_of
 from pytest_torchguard.policy.policy import Policy
-from pytest_torchguard.policy.shared_baseline import stale_in_every_rank, updating
 from pytest_torchguard.policy.updating import update
+from pytest_torchguard.system.files import folder_locked
 
 
-@dataclass
-class Suite:
-    """What was collected, selected or not. All names are without parameter ids."""
+def review(run: Run, policy: Policy, kinds: Collection[str]) -> BaselineReview:
+    """Judge the entries of these kinds. If an update was asked for, rewrite the file."""
+    assert policy.baseline
+    coverage = run.coverage or Coverage()
+    covered, items = Covered(coverage), items_of([*run.findings, *run.repeats])
+    needed = {entry for item in items for entry in policy.baseline.needed_by(item)}
 
-    #: For each test function, how many cases it has.
-    cases: dict[str, int] = field(default_factory=dict)
-    #: The tests and classes in each file and class.
-    members: dict[str, set[str]] = field(default_factory=dict)
-    #: False if only a part of the project's tests was collected.
-    is_whole: bool = False
+    def doubt(entry: Entry) -> str:
+        if entry.kind not in coverage.kinds:
+            return _why_unchecked(run, entry.kind)
+        return "" if covered.is_deleted(entry) else covered.gap(entry)
 
+    def seen_whole(entry: Entry) -> bool:
+        # Whoever fills a cache sees all of it.
+        is_filled = entry.is_for_cache and entry.most == UNCOUNTED
+        return entry.kind in kinds and entry.kind in coverage.kinds and (is_filled or not covered.gap(entry))
 
-class Reconciled(NamedTuple):
-    stale: list[str]
-    #: How many entries have no count.
-    uncounted: int
-
-
-@dataclass
-class RunCoverage:
-    """How much of the suite a run covered, and what it found there."""
-
-    suite: Suite = field(default_factory=Suite)
-    #: For each test function, the node ids that were guarded and passed on their own account.
-    passed: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
-    fixtures_checked: set[str] = field(default_factory=set)
-    #: Those of every check, also where a rerun or another worker has found the same.
-    findings: list[Finding] = field(default_factory=list)
-
-    def add_passed(self, nodeid: str) -> None:
-        self.passed[function_key(nodeid)].add(nodeid)
-
-    def ran_in_full(self) -> set[str]:
-        owners = {test for test, count in self.suite.cases.items() if len(self.passed.get(test, ())) >= count}
-        files_not_in_full = {test.partition("::")[0] for test in self.suite.cases.keys() - owners}
-        everything = self.suite.is_whole and not files_not_in_full
-        # What a fixture leaks can depend on any of its users.
-        for fixture in self.fixtures_checked:
-            file = fixture.partition("::")[0]
-            if everything or (file in self.suite.members and file not in files_not_in_full):
-                owners.add(fixture)
-        return owners | {ANYONE, "session", *self.suite.members} if everything and owners else owners
-
-    def has_vanished(self, entry: Entry, root: Path) -> bool:
-        if entry.owner == ANYONE:
-            return entry.in_project and not (root / entry.file).exists() and not _is_installed(entry.file)
-        file, *names = (owner := function_key(entry.owner)).split("::")
-        if not names or file.startswith(("site-packages/", ".../")):
-            return False
-        if not (root / file).exists():
-            return not _is_installed(file)
-        if owner in self.suite.cases or owner in self.fixtures_checked or "." in names[-1]:
-            return False  # a dotted name is a doctest, which only some runs collect
-        paths = ["::".join([file, *names[:depth]]) for depth in range(len(names))]
-        members = self.suite.members
-        missing = [name for path, name in zip(paths, names, strict=True) if name not in members.get(path, [name])]
-        if missing in (["setUpClass"], ["setup_class"], ["setup_module"]):
-            return False  # these may be inherited, or spelt in another way
-        # Fixtures are not collected, so the file's text has the last word.
-        name = re.escape(missing[0] if missing else names[-1])
-        looked_at = bool(missing) or Path(file).name == "conftest.py"
-        return looked_at and not re.search(rf"\b{name}\b", (root / file).read_text(errors="replace"))
-
-    def reconcile(self, policy: Policy, kinds: Iterable[str]) -> Reconciled:
-        """Judge the entries of these kinds. Under --torchguard-update-baseline, rewrite the file."""
-        baseline, settings = policy.baseline or Baseline(), policy.settings
-        items, checked = items_of(self.findings), set(kinds) - settings.off
-        in_full = self.ran_in_full()
-        ran = in_full | {case_key(nodeid) for cases in self.passed.values() for nodeid in cases if "[" in nodeid}
-
-        def has_run(entry: Entry) -> bool:
-            return entry.kind in checked and not ran.isdisjoint((entry.owner, function_key(entry.owner)))
-
-        def seen_whole(entry: Entry) -> bool:
-            # Another rank may have found more. Whoever fills a cache sees all of it.
-            if entry.most == UNCOUNTED:
-                return has_run(entry) or (entry.is_for_cache and entry.kind in checked)
-            return has_run(entry) and not settings.rank
-
-        used = {entry for item in items for entry in baseline.needed_by(item)}
-        unused = (entry for entry in baseline.entries if entry.kind in checked and entry not in used)
-        unneeded = [entry for entry in unused if has_run(entry) or self.has_vanished(entry, settings.root)]
-        if settings.rank and settings.baseline:
-            unneeded = stale_in_every_rank(unneeded, checked, settings.baseline, settings.rank)
-        if not (settings.update_baseline and settings.baseline):
-            return Reconciled(sorted(map(str, unneeded)), _uncounted(baseline, KINDS))
-        with updating(settings.baseline) as latest:
-            wanted = [item for item in items if item.finding.accepted_by in ("update", "baseline")]
-            latest.update((), unneeded)
-            update(latest, wanted, self.passed, in_full, seen_whole)
-        return Reconciled([], _uncounted(latest, checked))
+    doubts = {entry: doubt(entry) for entry in sorted(policy.baseline.entries.keys() - needed) if entry.kind in kinds}
+    stale = [entry for entry, why in doubts.items() if not why]
+    result = BaselineReview(unconfirmed={str(entry): why for entry, why in doubts.items() if why})
+    wanted = [item for item in items if _wants_entry(item.finding)]
+    baseline, new_names = policy.baseline, {}
+    if policy.settings.update_baseline and policy.settings.baseline:
+        with _updating(policy.settings.baseline) as baseline:
+            before = set(baseline.entries)
+            new_names = update(baseline, wanted, stale, covered, seen_whole)
+        result.added = [str(entry) for entry in sorted(baseline.entries.keys() - before)]
+        result.removed = [str(entry) for entry in sorted(before - baseline.entries.keys())]
+    elif stale:
+        result.stale = [str(entry) for entry in stale]
+        new_names = update(replace(baseline), wanted, stale, covered, seen_whole)  # on a copy, for the hints
+    result.renamed = {str(old): str(new) for old, new in new_names.items()}
+    uncounted = (entry for entry in baseline.entries if entry.most == UNCOUNTED)
+    result.uncounted = sum(entry.kind in kinds or not policy.settings.update_baseline for entry in uncounted)
+    return result
 
 
-def _uncounted(baseline: Baseline, kinds: Container[str]) -> int:
-    return sum(entry.most == UNCOUNTED and entry.kind in kinds for entry in baseline.entries)
+def _wants_entry(finding: Finding) -> bool:
+    return finding.accepted_by == "baseline" or not (finding.accepted_by == "rule" or finding.why_no_entry)
 
 
-def _is_installed(file: str) -> bool:
-    """Whether `src/shards/io.py`, say, is missing only because the run uses the installed package."""
-    parts = file.split("/")
-    folders = [Path(folder) for folder in sys.path if folder.endswith("-packages")]
-    return any(folder.joinpath(*parts[start:]).exists() for folder in folders for start in range(len(parts) - 1))
+def _why_unchecked(run: Run, kind: str) -> str:
+    for name, part in run.parts.items():
+        if not part.complete:
+            return f"{name} is incomplete"
+        if part.coverage is None:
+            return f"{name} does not say which tests ran"
+        if part.guarded and kind not in part.coverage.kinds:
+            return f"{name} did not check the kind {kind}"
+    return f"the kind {kind} was not checked"
+
+
+@contextlib.contextmanager
+def _updating(path: Path) -> Iterator[Baseline]:
+    """Read the baseline anew, and write it afterwards. No other process does so in between."""
+    with folder_locked(path.parent):  # an update replaces the file, and a lock file would litter the project
+        baseline = read_baseline(path) if path.exists() else Baseline()
+        yield baseline
+        baseline.write(path)

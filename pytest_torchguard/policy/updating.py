@@ -2,41 +2,37 @@
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import function_key
+from pytest_torchguard.model import case_key, function_key
 from pytest_torchguard.policy.acceptance import unaccepted
 from pytest_torchguard.policy.baseline import Baseline
-from pytest_torchguard.policy.entries import ANY_COUNT, ANYONE, KEPT_BY, UNCOUNTED, Entry, Item, case_key
+from pytest_torchguard.policy.coverage import Covered
+from pytest_torchguard.policy.entries import ANY_COUNT, ANYONE, KEPT_BY, UNCOUNTED, Entry, Item
+from pytest_torchguard.policy.renaming import renamed
 
 #: A longer parameter id would make a line that can't be read again.
 _LONGEST_OWNER = 1000
 
 
 def update(
-    baseline: Baseline,
-    items: list[Item],
-    passed: Mapping[str, Collection[str]],
-    in_full: Collection[str],
-    seen_whole: Callable[[Entry], bool],
-) -> None:
-    """Make it accept these items.
+    baseline: Baseline, items: list[Item], stale: list[Entry], covered: Covered, seen_whole: Callable[[Entry], bool]
+) -> dict[Entry, Entry]:
+    """Make it accept these items, and drop the stale entries. Of those, return the renamed ones with their new forms.
 
-    `passed` has the node ids of the cases that passed, by function. `in_full` has the functions whose cases all did.
-    An entry whose leaks this run has `seen_whole` is written anew. Of any other, the count can only rise.
+    An entry whose leaks the runs have `seen_whole` is written anew. Of any other, the count can only rise.
     """
-    items = _without_false_caches(items)
+    items = sorted(_without_false_caches(items), key=lambda item: covered.place_of(item.finding.owner.name))
     old = {item: baseline.accepting(item) for item in items}
     replaced = {entry for each in old.values() for entry in each if entry.most != ANY_COUNT and seen_whole(entry)}
     staying = {item: [entry for entry in entries if entry not in replaced] for item, entries in old.items()}
     by_check = collections.defaultdict(list)
     for item in items:
         by_check[item.finding.check].append(item)
-    for_cases = (entry for entry in baseline.entries if entry.owner != function_key(entry.owner))
-    with_ids = {entry for entry in map(_without_id, for_cases) if entry.owner not in in_full}
-    fresh = _FreshEntries(items, passed, with_ids)
+    for_cases = (entry for entry in baseline.entries.keys() - stale if entry.owner != function_key(entry.owner))
+    fresh = _FreshEntries(items, covered, set(filter(covered.gap, map(_without_id, for_cases))))
 
     wanted: dict[Entry, list[Item]] = collections.defaultdict(list)
     for item in (item for same in by_check.values() for item in unaccepted(same, staying.__getitem__)):
@@ -44,19 +40,22 @@ def update(
             wanted[entry].append(item)
     successors = {each: entry for entry in sorted(wanted, reverse=True) for item in wanted[entry] for each in old[item]}
     counted = {entry: entry._replace(most=_count(same)) for entry, same in wanted.items()}
-    baseline.update(
-        counted.values(), replaced, {each: counted[successors[each]] for each in replaced & successors.keys()}
-    )
+    known = {entry.key for entry in baseline.entries}
+    new_names = renamed(stale, [counted[entry] for entry in wanted if entry not in known], covered)
+    rewritten = {each: counted[successors[each]] for each in replaced & successors.keys()}
+    baseline.update(counted.values(), [*replaced, *stale], rewritten | new_names)
+    return new_names
 
 
 def _count(items: list[Item]) -> int:
-    """The most that one check has found. Under xdist, the lines of a fixture's leak are spread over several checks."""
+    """The most that one check has found. Workers and shards each see only some lines of a fixture's leak."""
     totals: collections.Counter[object] = collections.Counter()
     lines = collections.defaultdict(set)
     for item in items:
         totals[item.finding.check] += item.count.number
-        lines[item.finding.owner].add(item.finding.origin)
-    return max(*totals.values(), *map(len, lines.values()))
+        if item.finding.owner.type != "test":
+            lines[item.finding.owner].add(item.finding.origin)
+    return max([*totals.values(), *map(len, lines.values())])
 
 
 def _without_false_caches(items: list[Item]) -> list[Item]:
@@ -88,31 +87,39 @@ def _without_id(entry: Entry) -> Entry:
 
 
 class _FreshEntries:
-    def __init__(self, items: list[Item], passed: Mapping[str, Collection[str]], with_ids: Collection[Entry]) -> None:
-        """`with_ids` are the entries of which an earlier run has found that some case is clean."""
-        self._passed = passed
+    def __init__(self, items: list[Item], covered: Covered, with_ids: Collection[Entry]) -> None:
+        """`items` are in the suite's order. `with_ids` are the entries of which an earlier run found a clean case."""
+        self._passed = covered.passed
         self._with_ids = with_ids
         #: The items of all cases, by the entry that their function would get.
         self._alike: dict[Entry, list[Item]] = collections.defaultdict(list)
-        #: Which function fills a cache may depend on its first caller, and one entry must serve all.
-        self._of_slot: dict[Entry, Entry] = {}
+        #: Each worker and shard fills a cache anew. In one whole run, only the first of those tests would have.
+        self._first_of_slot: dict[Entry, Item] = {}
         for item in items:
             self._alike[item.owners_entry()].append(item)
-        for entry in sorted(item.entry() for item in items if item.cache):
-            self._of_slot.setdefault(entry._replace(function=""), entry)
+            if item.cache:
+                self._first_of_slot.setdefault(item.entry()._replace(function=""), item)
         self._has_clean_case = functools.cache(self._any_case_is_clean)
         self._common_cache = functools.cache(self._cache_of_all_cases)
 
     def entries_for(self, item: Item) -> list[Entry]:
         entry, case = item.owners_entry(), case_key(item.finding.owner.name)
         if item.cache:
-            of_slot, cache = self._of_slot[item.entry()._replace(function="")], self._common_cache(entry)
+            # Which function fills a cache may depend on its first caller, and one entry must serve all.
+            of_slot, cache = self._first_to_fill(item).entry(), self._common_cache(entry)
             return [of_slot, *([of_slot._replace(owner=entry.owner, detail=KEPT_BY + cache)] if cache else [])]
         is_narrow = entry in self._with_ids or self._has_clean_case(entry)
         return [entry._replace(owner=case) if is_narrow and len(case) <= _LONGEST_OWNER else entry]
 
+    def _first_to_fill(self, item: Item) -> Item:
+        return self._first_of_slot[item.entry()._replace(function="")]
+
     def _any_case_is_clean(self, entry: Entry) -> bool:
-        leaking = {item.finding.owner.name for item in self._alike[entry]}
+        items = self._alike[entry]
+        first = (
+            item for item in items if not item.cache or self._first_to_fill(item).finding.owner == item.finding.owner
+        )
+        leaking = {case_key(item.finding.owner.name) for item in first}
         return not (KINDS[entry.kind].hides_repeats or leaking.issuperset(self._passed.get(entry.owner, ())))
 
     def _cache_of_all_cases(self, entry: Entry) -> str:

@@ -7,15 +7,16 @@ from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.system.faults import Faults
 
 
-def write_reports(run: Run, settings: Settings, *, final: bool = True) -> None:
-    """A report that can't be written is added to the run's faults. A stream gets only the `final` one."""
+def write_reports(run: Run, settings: Settings, *, final: bool = True) -> Faults:
+    """A report that can't be written is added to the run's faults, and returned. A stream gets only the `final` one."""
+    faults = Faults()
     # JSON last, so that it can tell of the other's fault.
     for name, path in ("HTML", settings.html), ("JSON", settings.json):
         if path:
-            faults = Faults()
             with faults.contained(f"the {name} report"):
                 _write(path, run, settings, final)
             run.faults.update(faults)
+    return faults
 
 
 def _write(path: Path, run: Run, settings: Settings, final: bool) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_torchguard.model import Finding, printable
+from pytest_torchguard.policy.entries import is_in_project
 from pytest_torchguard.policy.settings import Settings
 
 
@@ -26,7 +27,9 @@ def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterato
         properties = {}
         file, line = finding.origin[:2] if finding.origin else (finding.owner.name.partition("::")[0], 0)
         path = settings.root / file
-        if path.is_file() and path.is_relative_to(workspace):
+        # By its name, because a merge may not have the files.
+        is_file = is_in_project(file) and bool(finding.origin or path.suffix == ".py" or "::" in finding.owner.name)
+        if is_file and path.is_relative_to(workspace):
             properties["file"] = path.relative_to(workspace).as_posix()
             properties |= {"line": str(line)} if line else {}
         properties["title"] = f"torchguard[{finding.kind}]"

@@ -7,10 +7,12 @@ from typing import Any
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Finding, Level, Run, Sample, function_key
+from pytest_torchguard.model import BaselineReview, Finding, Level, Run, Sample, function_key
 from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.policy.verdict import why_it_fails
 from pytest_torchguard.report.message import headline, message
 from pytest_torchguard.report.summary import totals
+from pytest_torchguard.report.versions import versions_of
 
 _SERIES = {kind.name: kind.timeline_title for kind in KINDS.values() if kind.timeline_title}
 
@@ -26,8 +28,33 @@ def _without_a_sample(findings: list[Finding], samples: list[Sample]) -> dict[in
     return indexes
 
 
+def _verdict(run: Run, settings: Settings) -> tuple[str, str]:
+    """Its colour, and its words. A test that fails on its own account is pytest's to report."""
+    if reasons := why_it_fails(run, settings):
+        return "fail", f"Failed: {'; '.join(reasons)}"
+    if not run.complete:
+        return "fail", "Incomplete: the run did not reach its end"
+    if not run.guarded:
+        return "warn", "No test was guarded"
+    if reasons := why_it_fails(run, settings._replace(report_only=False)):
+        return "warn", f"Report only. It would fail for {'; '.join(reasons)}"
+    return "pass", "Passed: no finding fails it"
+
+
+def _state(run: Run) -> str:
+    return "; ".join(["complete" if run.complete else "incomplete", *sorted(run.unchecked)])
+
+
+def _listed(versions: dict[str, str]) -> str:
+    return "; ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _new_name(entry: str, review: BaselineReview) -> str:
+    return f"looks renamed to {review.renamed[entry]}" if entry in review.renamed else ""
+
+
 def render(run: Run, settings: Settings) -> str:
-    shown = [*run.findings, *run.notes]
+    shown, review = [*run.findings, *run.notes], run.baseline
     indexes = {finding.identity: index for index, finding in enumerate(shown)}
     workers: dict[str, dict[str, Any]] = {}
     at_the_end = _without_a_sample(shown, run.samples)
@@ -44,7 +71,20 @@ def render(run: Run, settings: Settings) -> str:
                 worker["reserved"][kind].append(level.reserved)
         worker["tests"].append(masked(sample.test))
     data = {
-        "totals": f"{totals(run, settings)}; exit {run.exit}",
+        "verdict": _verdict(run, settings),
+        "totals": masked(f"{totals(run, settings)}; exit {run.exit}"),
+        "versions": _listed(versions_of(run)),
+        "runs": [
+            [name, _state(part), part.guarded, len(part.findings), part.exit, _listed(part.versions)]
+            for name, part in run.parts.items()
+        ],
+        "failures": [[masked(test.nodeid), masked(test.text)] for test in run.failures],
+        "entries": {
+            "Stale baseline entries": [[entry, _new_name(entry, review)] for entry in review.stale],
+            "Added to the baseline": [[entry, ""] for entry in review.added],
+            "Removed from the baseline": [[entry, _new_name(entry, review)] for entry in review.removed],
+            "Baseline entries that can't be confirmed as stale": list(review.unconfirmed.items()),
+        },
         "series": _SERIES,
         "bytes": [kind.name for kind in KINDS.values() if kind.counts_bytes],
         "workers": dict(sorted(workers.items(), key=lambda item: (len(item[0]), item[0]))),
@@ -54,6 +94,7 @@ def render(run: Run, settings: Settings) -> str:
                 "kinds": sorted({finding.kind, *(resource.kind for resource in finding.resources)}),
                 "owner": masked(finding.owner.name),
                 "headline": headline(finding),
+                "runs": finding.runs,
                 "message": message(finding, settings),
             }
             for finding in shown

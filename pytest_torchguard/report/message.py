@@ -9,14 +9,14 @@ from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Finding, Frame, Keeper, first_few, printable
+from pytest_torchguard.model import OF_BASELINE, Finding, Frame, Keeper, first_few, printable
 from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
 
 _INDENT = " " * 14
 _WIDTH = 100
-_PROCESSES_SHOWN = 8
-_ALWAYS_SHOWN = ("baseline", "not undone")
+_NAMES_SHOWN = 8
+_ALWAYS_SHOWN = (OF_BASELINE, "not undone")
 
 
 def headline(finding: Finding) -> str:
@@ -34,6 +34,12 @@ def _source(frame: Frame, root: Path) -> str:
         return masked(linecache.getline(str(root / frame.file), frame.line).strip())[:_WIDTH]
     except Exception:  # the file system may be a fake, or have no descriptor to spare
         return ""
+
+
+def source_lines(finding: Finding, root: Path) -> tuple[str, ...]:
+    """Those of its origin, and of the line that called that."""
+    places = finding.origin, finding.called_from
+    return finding.sources or tuple(_source(place, root) if place and not finding.secret else "" for place in places)
 
 
 def by_object(findings: list[Finding]) -> list[list[Finding]]:
@@ -79,18 +85,22 @@ def message(finding: Finding, settings: Settings, others: Sequence[Finding] = ()
     lines = [headline(finding), ""]
     if finding.owner.type in ("fixture", "collection"):
         lines += _row(finding.owner.type, finding.owner.name)
-    for label, place in (f"{_action(finding)} at", finding.origin), ("called from", finding.called_from):
+    places = (f"{_action(finding)} at", finding.origin), ("called from", finding.called_from)
+    for (label, place), source in zip(places, source_lines(finding, settings.root), strict=True):
         if place:
             lines += _row(label, str(place))
-            if not finding.secret and (source := _source(place, settings.root)):
-                lines.append(f"{_INDENT}    {printable(source)}")
+        if source:
+            lines.append(f"{_INDENT}    {printable(source)}")
     if not settings.verbose and (frame := finding.library_frame):
         lines += _row("through", str(frame))
     if settings.verbose:
         for index, frame in enumerate(finding.stack):
             lines += _row("" if index else "stack", str(frame))
     if finding.processes:
-        lines += _row("in", first_few([*map(str, finding.processes)], _PROCESSES_SHOWN, ", "), wrap=True)
+        lines += _row("in", first_few([*map(str, finding.processes)], _NAMES_SHOWN, ", "), wrap=True)
+    if finding.runs:
+        runs = first_few(finding.runs, len(finding.runs) if settings.verbose else _NAMES_SHOWN, ", ")
+        lines += _row("found in", runs, wrap=True)
     if finding.holder:
         lines += _row("kept by", finding.holder)
     keeper = finding.keeper if others else None
@@ -111,10 +121,14 @@ def message(finding: Finding, settings: Settings, others: Sequence[Finding] = ()
     return "\n".join(lines)
 
 
+def title(name: str) -> str:
+    return f" {printable(name)} ".center(80, "_")
+
+
 def titled_messages(findings: list[Finding], settings: Settings) -> Iterator[str]:
     """Each under its owner's name, as pytest shows a failure."""
     for first, *others in by_object(findings):
-        yield from ("", f" {printable(first.owner.name)} ".center(80, "_"), message(first, settings, others), "")
+        yield from ("", title(first.owner.name), message(first, settings, others), "")
 
 
 def messages(findings: list[Finding], settings: Settings) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import Fault, Finding, Run, counted, first_few, printable
 from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.policy.verdict import only_strict
 from pytest_torchguard.report.message import by_object, message
 
 _GROUPS_SHOWN = 10
@@ -36,30 +37,39 @@ def totals(run: Run, settings: Settings) -> str:
         parts.append(_without_findings(run, settings))
     if notes := run.notes:
         parts.append(_tally(notes, "note"))
-    remarks = [*_not_checked(run, settings), *(["report only"] if settings.report_only else [])]
+    remarks = [*_shortcomings(run, settings), *(["report only"] if settings.report_only else [])]
     return "; ".join([", ".join(parts), *remarks])
 
 
 def _without_findings(run: Run, settings: Settings) -> str:
     if not run.guarded or settings.off >= KINDS.keys():
         return "nothing checked"
-    return "no leaks" if run.complete and not (run.faults or run.unchecked) else "nothing found"
+    return "no leaks" if run.complete and not (run.faults or run.unchecked or run.unseen_exit) else "nothing found"
 
 
-def _not_checked(run: Run, settings: Settings) -> Iterator[str]:
+def not_checked(run: Run, settings: Settings) -> Iterator[str]:
+    """What was left out, though the plugin had no fault."""
     if off := settings.off:
         yield f"torchguard_allow switches off {'*' if off >= KINDS.keys() else ', '.join(sorted(off))}"
-    if run.faults:
-        yield f"a fault switched off {', '.join(run.faults)}"
     yield from sorted(run.unchecked)
     for worker in run.crashed_workers:
         yield f"{worker} crashed, so its last test and its fixtures were not checked"
+    if run.unseen_exit:
+        yield f"an exit was not judged: {run.unseen_exit}"
+
+
+def _shortcomings(run: Run, settings: Settings) -> Iterator[str]:
+    if run.faults:
+        yield f"a fault switched off {', '.join(run.faults)}"
+    yield from not_checked(run, settings)
     if not (run.complete or run.crashed_workers):
-        yield "the run did not reach its end"
+        yield f"{'a' if run.parts else 'the'} run did not reach its end"
 
 
 def _owners(group: list[Finding]) -> str:
-    return first_few(list(dict.fromkeys(finding.owner.name for finding in group)), 1, " ")
+    owners = first_few(list(dict.fromkeys(finding.owner.name for finding in group)), 1, " ")
+    runs = sorted({run for finding in group for run in finding.runs})
+    return f"{owners} (in {first_few(runs, 3, ', ')})" if runs else owners
 
 
 def _group_line(group: list[Finding]) -> str:
@@ -89,14 +99,6 @@ def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
         yield f"      {more}notes fail nothing, and -v shows each with its fix"
 
 
-def stale_lines(stale: list[str]) -> Iterator[str]:
-    if stale:
-        yield f"{counted(len(stale), 'stale baseline entry')}; remove with --torchguard-update-baseline:"
-        yield from (printable(f"    {entry}") for entry in stale[:_GROUPS_SHOWN])
-        if len(stale) > _GROUPS_SHOWN:
-            yield f"    and {len(stale) - _GROUPS_SHOWN} more"
-
-
 def fault_lines(faults: dict[str, Fault], settings: Settings) -> Iterator[str]:
     for check, fault in faults.items():
         yield printable(f"torchguard: switched off {check} after a fault: {fault.message}")
@@ -108,8 +110,8 @@ def fault_lines(faults: dict[str, Fault], settings: Settings) -> Iterator[str]:
 
 def summary(run: Run, settings: Settings) -> Iterator[str]:
     groups = by_origin([finding for finding in run.findings if finding.severity != "accepted"])
-    # pytest has already shown the message of each failure, under its test's name. Show the others here.
-    untold = [group[0] for group in groups if settings.report_only or group[0].severity == "warn"]
+    # pytest has already shown the message of each failure of its own, under its test's name. Show the others here.
+    untold = [group[0] for group in groups if settings.report_only or run.parts or group[0].severity == "warn"]
     wanted = {id(finding) for finding in untold if not finding.failed_anyway}
     whole = {id(finding): same for same in by_object(run.findings) for finding in same if id(finding) in wanted}
     told = list({id(same): same for finding in untold if (same := whole.get(id(finding)))}.values())
@@ -121,8 +123,13 @@ def summary(run: Run, settings: Settings) -> Iterator[str]:
     if len(shown) < len(groups):
         yield f"      and {counted(len(groups) - len(shown), 'more origin')}; -v shows all"
     yield from _note_lines(run.notes, settings)
-    yield from stale_lines(run.stale)
-    if run.uncounted:
-        lack = "lacks a count, and accepts" if run.uncounted == 1 else "lack a count, and accept"
-        fix = "--torchguard-update-baseline adds it once all of the owner's tests have passed"
-        yield f"{counted(run.uncounted, 'baseline entry')} {lack} any amount; {fix}"
+    if settings.baseline:
+        from pytest_torchguard.report.baseline_review import review_lines
+
+        yield from review_lines(run.baseline, settings, with_unconfirmed=bool(run.parts))
+
+
+def strict_lines(run: Run, settings: Settings) -> Iterator[str]:
+    """For the very end of the output, since pytest's own last line may say that all tests passed."""
+    if reasons := list(only_strict(run, settings)):
+        yield printable(f"torchguard: {settings.flag('strict')} fails this run for {', '.join(reasons)}")

@@ -16,7 +16,7 @@ from pytest_torchguard.policy.settings import RunInfo, Settings
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.junit import has_been_written, write_junit
-from pytest_torchguard.report.message import titled_messages
+from pytest_torchguard.report.message import title, titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
@@ -79,8 +79,14 @@ class CutShortReport:
                 _write_junit(junit, tests, is_red, how, evidence)
                 self._our_junit = junit._replace(old_mtime=junit.path.stat().st_mtime_ns)
         summarized = self._mailbox.has("summarized")
-        told = {"exit", *run.faults} if summarized else {"exit"}
-        run.faults.update(faults, exit=Fault(how))
+        told = set(run.faults if summarized else ())
+        run.faults.update(faults)
+        run.unchecked.add(how)
+        # Not those that only a leak has failed, whose text is that leak's message.
+        leaking = {finding.owner.name for finding in run.findings if finding.severity == "fail"}
+        run.failures = [
+            test for test in tests if test.failed_at or (test.outcome == "failed" and test.nodeid not in leaking)
+        ]
         write_reports(run, settings, final=not settings.searches_order)
 
         lines = [] if summarized else list(_found_so_far(run, tests, settings))
@@ -111,10 +117,12 @@ def _run_so_far(mailbox: Mailbox) -> Run:
     finished: FinishedRun | None = mailbox.last("run")
     if finished:
         return finished.run
-    run = Run(guarded=sum(test.guarded for test in mailbox.tests().values()), faults=mailbox.last("faults") or {})
+    info: RunInfo = mailbox.last("info")
+    guarded = sum(test.guarded for test in mailbox.tests().values())
+    run = Run(guarded=guarded, faults=mailbox.last("faults") or {}, began=info.began)
     for finding in mailbox.read("findings"):
         run.add(finding)
-    run.samples, settings = mailbox.read("samples"), mailbox.last("info").settings
+    run.samples, settings = mailbox.read("samples"), info.settings
     for note in to_notes(causes_so_far(mailbox), settings):
         if not under_rules(note, settings.rules()).accepted_by:  # no rule makes it fail: it might have been given back
             run.add(note)
@@ -136,8 +144,10 @@ def _write_junit(file: JUnitFile, tests: list[TestRecord], is_red: bool, how: st
 def _found_so_far(run: Run, tests: list[TestRecord], settings: Settings) -> Iterator[str]:
     """What pytest would have printed at its end."""
     yield from ("", " torchguard ".center(80, "="))
+    for test in run.failures if settings.verbose else run.failures[:_FAILURES_SHOWN]:
+        yield from ("", title(test.nodeid), *map(printable, test.text.splitlines()), "")
     if not settings.report_only:  # the summary shows those
-        leaks = [finding for finding in run.findings if finding.severity == "fail"]
+        leaks = [finding for finding in run.findings if finding.severity == "fail" and not finding.raised]
         yield from titled_messages(leaks if settings.verbose else leaks[:_FAILURES_SHOWN], settings)
     if run.findings or run.notes:
         yield from summary(run, settings)

@@ -93,6 +93,11 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
         status = ExitVerdict(info, finished, supervisor.replay, say).give(outcome, outcome.manifest.status)
     if run and info.settings.searches_order:
         _search_order(info, run, outcome, supervisor)
+    if run and info.settings.strict:
+        from pytest_torchguard.report.summary import strict_lines
+
+        for line in strict_lines(run, info.settings):
+            say(line)
     return status
 
 
@@ -119,6 +124,8 @@ def _report_without_records(
     if crashed := is_crash(status) or any(each.has("crashed at exit") for each in workers):
         what = f"pytest {ending(status)}" if is_crash(status) else "an xdist worker crashed"
         say(f"torchguard: interpreter exit was bad: {what}")
+    if info and info.settings.strict:
+        say("torchguard: --torchguard-strict fails this run for an exit that was not judged")
     if info and finished:
         finished.run.faults["exit"], finished.run.exit = Fault(RECORDS_LOST), "bad" if crashed else "unwatched"
         write_reports(finished.run, info.settings)

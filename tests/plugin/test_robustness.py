@@ -145,7 +145,7 @@ def test_fault_while_judging(suite, mode, module, target, check):
         ("report.html_report", "render", "the HTML report"),
         ("plugin.results", "summary", "the summary"),
         ("report.github", "annotation_lines", "annotations"),
-        ("policy.staleness", "RunCoverage.reconcile", "the baseline"),
+        ("policy.staleness", "review", "the baseline"),
     ],
 )
 def test_fault_in_a_reporter(suite, module, target, check):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner
+from pytest_torchguard.model import CacheSlot, Count, Coverage, Finding, Frame, Owner, Run, case_key
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.policy.staleness import RunCoverage, Suite
+from pytest_torchguard.policy.staleness import review
 
 HEADER = "torchguard baseline, format 3"
 PLACE = "t.py::test | process | t.py | start"
@@ -41,12 +41,11 @@ class Project:
 
     def update(self, *checks, clean=(), left_out=0):
         """Each check is a list of findings. `left_out` cases of `test` did not run."""
-        policy, coverage = self.policy(update_baseline=True), RunCoverage()
-        for nodeid in [check[0].owner.name for check in checks] + [f"t.py::test{case}" for case in clean]:
-            coverage.add_passed(nodeid)
-        coverage.suite = Suite({name: len(cases) + left_out for name, cases in coverage.passed.items()}, is_whole=True)
-        coverage.findings = [finding for check in checks for finding in policy.conclude(check)]
-        coverage.reconcile(policy, ["process", "state"])
+        policy, kinds = self.policy(update_baseline=True), {"process", "state"}
+        passed = [case_key(check[0].owner.name) for check in checks] + [f"t.py::test{case}" for case in clean]
+        tests = dict.fromkeys(passed, "passed") | {f"t.py::test[left{n}]": "not run" for n in range(left_out)}
+        findings = [finding for check in checks for finding in policy.conclude(check)]
+        review(Run(findings, coverage=Coverage(tests, kinds=kinds)), policy, kinds)
         return self.path.read_text().splitlines()[1:]
 
 

@@ -1,0 +1,100 @@
+"""Whether the runs saw enough of an entry's owner to say that the entry is not needed, and if not, why."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import get_args
+
+from pytest_torchguard.model import SESSION, CaseResult, Coverage, case_key, function_key
+from pytest_torchguard.policy.entries import ANYONE, Entry
+
+_RANK = {result: rank for rank, result in enumerate(get_args(CaseResult))}
+_WHY: dict[CaseResult, str] = {
+    "not run": "ran in no report",
+    "unguarded": "was not guarded",
+    "skipped": "was skipped",
+    "partly run": "is in a shard that one leg lacks",
+    "failed": "failed",
+}
+
+
+def combined_results(results: Iterable[tuple[str, CaseResult]]) -> dict[str, CaseResult]:
+    """A pass makes up for another run's skip, but not for its failure, which may have come before the leak."""
+    tests: dict[str, CaseResult] = {}
+    for test, result in results:
+        if _RANK[result] >= _RANK[tests.get(test, "not run")]:
+            tests[test] = result
+    return tests
+
+
+def combined(parts: Sequence[Coverage]) -> Coverage:
+    """That of xdist's workers, of ranks or of shards."""
+    whole = Coverage(combined_results(itertools.chain.from_iterable(part.tests.items() for part in parts)))
+    for part in parts:
+        whole.collected |= part.collected
+        whole.left_out |= part.left_out
+        whole.fixtures |= part.fixtures
+        whole.deleted |= {name: True for name, is_gone in part.deleted.items() if is_gone}
+    whole.deleted = {name: name in whole.deleted for part in parts for name in part.deleted}
+    whole.left_out -= whole.collected
+    whole.selection = "; ".join(sorted({part.selection for part in parts} - {""}))
+    return whole
+
+
+def name_in_source(entry: Entry) -> str:
+    """What would have to be deleted for the entry to be stale, whichever tests run."""
+    return entry.file if entry.owner == ANYONE else function_key(entry.owner)
+
+
+class Covered:
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage = coverage
+        self._places = {test: place for place, test in enumerate(coverage.tests)}
+        #: For each test function, its cases that passed.
+        self.passed: dict[str, set[str]] = collections.defaultdict(set)
+        #: The first thing that is lacking in each function, in each file, and under `ANYONE` in the whole suite.
+        self._gaps = {} if coverage.tests else {ANYONE: "no test was collected"}
+        self._functions = set()
+        for test, result in coverage.tests.items():
+            self._functions.add(function := function_key(test))
+            if result == "passed":
+                self.passed[function].add(test)
+            else:
+                self._add_gap(function, f"{test} {_WHY[result]}")
+        for name in sorted(coverage.left_out):
+            self._add_gap(name, f"no run collected all of {'the root folder' if name == '.' else name}")
+
+    def _add_gap(self, name: str, why: str) -> None:
+        for each in name, name.partition("::")[0], ANYONE:
+            self._gaps.setdefault(each, why)
+
+    def place_of(self, owner: str) -> tuple[list[str], int]:
+        """Sorts owners as one whole run would come to them."""
+        return owner.partition("::")[0].split("/"), self._places.get(case_key(owner), len(self._places))
+
+    def has_seen(self, owner: str) -> bool:
+        """Whether this test, case, fixture or file was there in some run."""
+        coverage = self._coverage
+        return any(owner in each for each in (coverage.tests, self._functions, coverage.fixtures, coverage.collected))
+
+    def is_deleted(self, entry: Entry) -> bool:
+        name = name_in_source(entry)
+        return self._coverage.deleted.get(name, False) and not self.has_seen(name)
+
+    def gap(self, entry: Entry) -> str:
+        """Why the entry's owner did not run in full. Empty if it did."""
+        coverage, owner = self._coverage, function_key(entry.owner)
+        file = owner.partition("::")[0]
+        if coverage.tests.get(file) == "failed":
+            return f"{file} failed to collect"
+        if coverage.tests.get(entry.owner) == "passed":
+            return ""
+        if owner in self._functions:
+            return self._gaps.get(owner, "")
+        if owner in (ANYONE, SESSION.name) or owner in coverage.collected:
+            return self._gaps.get(ANYONE, "")
+        if owner in coverage.deleted and owner not in coverage.fixtures:
+            return self._gaps.get(owner) or f"{owner} was in no run"
+        # A fixture, whose leak can depend on any of its users. Or no run had this baseline, and so none has looked
+        # for the owner in the source. It is gone if all that could have been or used it has passed without it.
+        return self._gaps.get(file if file in coverage.collected else ANYONE, "")

@@ -1,0 +1,130 @@
+"""Making one run of many: the shards and legs of a CI matrix, or the ranks of a launcher."""
+
+import collections
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import OF_BASELINE, Coverage, Fault, Finding, Owner, Run, counted, first_few, without_group
+from pytest_torchguard.policy.coverage import combined, combined_results
+from pytest_torchguard.policy.entries import is_in_project, portable
+from pytest_torchguard.policy.policy import Policy
+
+
+def merged(parts: Mapping[str, Run], policy: Policy) -> Run:
+    """`parts` are by name. Their findings are judged again, with this policy's baseline and flags."""
+    parts = dict(sorted(parts.items()))
+    runs = list(parts.values())
+    whole = Run(parts=parts, complete=all(run.complete for run in runs), began=min(run.began for run in runs))
+    _add_findings(whole, {name: list(_judged_again(run, policy)) for name, run in parts.items()})
+    whole.coverage = coverage = _coverage(runs)
+    exits = {run.exit for run in runs if run.guarded}
+    whole.exit = "bad" if "bad" in exits else "clean" if exits == {"clean"} else "unwatched"
+    guarded = {test for test, result in coverage.tests.items() if result not in ("not run", "unguarded")}
+    whole.guarded = len(guarded - coverage.left_out - coverage.collected)  # without the files that failed to collect
+    whole.guarded += sum(run.guarded for run in runs if not run.coverage)
+
+    for check, names in _by_value((name, run.faults) for name, run in parts.items()).items():
+        whole.faults[check] = Fault(f"{parts[names[0]].faults[check].message} (in {some_runs(names)})")
+    for remark, names in _by_value((name, run.unchecked) for name, run in parts.items()).items():
+        whole.unchecked.add(f"{remark} (in {some_runs(names)})")
+    whole.unchecked.update(_missing_tests(coverage))
+    for name in dict.fromkeys(name for run in runs for name in run.versions):
+        whole.versions[name] = ", ".join(sorted({run.versions[name] for run in runs if name in run.versions}))
+    return whole
+
+
+def some_runs(names: Sequence[str]) -> str:
+    return first_few(names, 3, ", ")
+
+
+def _by_value(values_of: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
+    names = collections.defaultdict(list)
+    for name, values in values_of:
+        for value in values:
+            names[value].append(name)
+    return names
+
+
+def _judged_again(run: Run, policy: Policy) -> Iterator[tuple[Finding, bool]]:
+    """Each finding and note, and whether the run showed it."""
+    by_check = collections.defaultdict(list)
+    for finding in *run.findings, *run.repeats:
+        by_check[finding.check].append(finding)
+    shown = set(map(id, run.findings))
+    for same in by_check.values():
+        undecided = [_undecided(finding) if policy.baseline else finding for finding in same]
+        concluded = policy.conclude(undecided, failed_anyway=any(finding.failed_anyway for finding in same))
+        yield from ((new, id(old) in shown) for old, new in zip(same, concluded, strict=True))
+    yield from ((note, True) for note in run.notes)
+
+
+def _undecided(finding: Finding) -> Finding:
+    """As it was before the run's own baseline, which the merge's replaces."""
+    if finding.accepted_by in ("baseline", "update") and finding.ruled_severity:
+        return replace(finding, severity=finding.ruled_severity, accepted_by=None, reason=None)
+    return finding.with_row(OF_BASELINE, "")
+
+
+def _add_findings(whole: Run, of_runs: Mapping[str, list[tuple[Finding, bool]]]) -> None:
+    """One that several runs share is shown once, as the run that had the most of it described it."""
+    same: dict[object, list[tuple[str, Finding]]] = collections.defaultdict(list)
+    for name, findings in of_runs.items():
+        earlier: collections.Counter[object] = collections.Counter()
+        for finding, is_shown in findings:
+            key = _the_same_anywhere(finding)
+            earlier[key] += is_shown  # those that a run showed apart stay apart
+            same[key, max(earlier[key], 1)].append((name, finding))
+    for found in same.values():
+        first, *others = sorted((finding for _, finding in found), key=_amount, reverse=True)
+        whole.add(replace(first, runs=tuple(dict.fromkeys(name for name, _ in found))))
+        whole.repeats += others if first.severity != "note" else ()
+
+
+def _the_same_anywhere(finding: Finding) -> tuple[object, ...]:
+    """A library's lines and folder differ between legs."""
+    owner, origin = Owner(finding.owner.type, without_group(finding.owner.name)), finding.origin
+    if origin and not is_in_project(origin.file):
+        origin = origin._replace(file=portable(origin.file), line=0)
+    return owner, finding.kind, finding.subject, finding.severity, origin, finding.victim
+
+
+def _amount(finding: Finding) -> tuple[int, int]:
+    return sum(count.number for count in finding.counts), finding.size
+
+
+def _coverage(runs: Sequence[Run]) -> Coverage:
+    parts = [run.coverage for run in runs if run.coverage]
+    whole = combined(parts)
+    whole.tests = combined_results([*whole.tests.items(), *((test, "partly run") for test in _short_of_a_leg(parts))])
+    # A run that broke off, or that does not say what it ran, may have needed any entry.
+    if all(run.complete and run.coverage for run in runs):
+        whole.kinds = set(KINDS).intersection(*(run.coverage.kinds for run in runs if run.coverage and run.guarded))
+    return whole
+
+
+def _short_of_a_leg(parts: Sequence[Coverage]) -> Iterator[str]:
+    """The tests of a shard that ran on fewer legs than the other shards. The missing leg may be the one that leaks.
+
+    No report names its leg. But a leg runs each of its tests once, so the number of shards that ran a test tells.
+    """
+    shards = collections.defaultdict(list)
+    for part in parts:
+        ran = [test for test, result in part.tests.items() if result not in ("not run", "unguarded")]
+        if ran and "not run" in part.tests.values():
+            shards[part.selection].append(ran)
+    for alike in shards.values():
+        times = collections.Counter(test for ran in alike for test in ran)
+        # The median, because a leg may have some tests of its own.
+        legs = [statistics.median_high(times[test] for test in ran) for ran in alike]
+        # Not the highest, which may be that of a leg that repeats a few tests, such as those for a GPU.
+        usual = min(sorted(legs)[-2:])
+        for ran, its_legs in zip(alike, legs, strict=True):
+            yield from (test for test in ran if times[test] < usual) if its_legs < usual else ()
+
+
+def _missing_tests(coverage: Coverage) -> Iterator[str]:
+    for result, words in ("not run", "ran in no report"), ("partly run", "ran on fewer legs than the others"):
+        if tests := [test for test, its_result in coverage.tests.items() if its_result == result]:
+            yield f"{counted(len(tests), 'test')} {words}, such as {tests[0]}"
