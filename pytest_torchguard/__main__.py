@@ -68,6 +68,8 @@ def _lines(run: Run, settings: Settings) -> Iterator[str]:
     yield from fault_lines(run.faults, settings)
     if old := [name for name, part in run.parts.items() if part.complete and not part.coverage]:
         yield printable(f"torchguard: {counted(len(old), 'report')} can't tell which tests ran, such as {old[0]}")
+    if settings.update_baseline and not (run.baseline.added or run.baseline.removed):
+        yield "torchguard: no entry was added to the baseline, and none was removed"
     if settings.strict and not settings.baseline:
         yield "torchguard: without --baseline, no entry is checked for being stale"
     reasons = why_it_fails(run, settings)

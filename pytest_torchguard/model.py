@@ -352,11 +352,11 @@ CaseResult = Literal["not run", "unguarded", "skipped", "passed", "partly run", 
 class Coverage:
     """How much of the suite was seen. That tells an entry which is stale from one whose test did not run."""
 
-    #: Each test that was collected, selected or not, in that order. Also each file or class that failed to collect.
+    #: Each test that was collected, selected or not, in that order.
     tests: dict[str, CaseResult] = field(default_factory=dict)
     #: The folders, files and classes that were collected, and those that are known to have been left out.
     collected: set[str] = field(default_factory=set)
-    left_out: set[str] = field(default_factory=set)
+    left_out: dict[str, CaseResult] = field(default_factory=dict)
     #: The options with which the user chose tests, such as `-m`.
     selection: str = ""
     #: The wider fixtures that were checked.
@@ -419,7 +419,7 @@ class Run:
     failures: list[TestRecord] = field(default_factory=list)
     #: As `time.time()` gives it. It tells two runs with equal results from one report that is given twice.
     began: float = 0
-    #: Empty for a run of this interpreter's.
+    #: Of Python and the packages, and the `system`. Empty for a run of this interpreter's.
     versions: dict[str, str] = field(default_factory=dict)
     #: The runs that were merged, by their reports' names.
     parts: dict[str, "Run"] = field(default_factory=dict)

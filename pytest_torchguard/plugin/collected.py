@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import Coverage, without_group
+from pytest_torchguard.model import CaseResult, Coverage, without_group
 
 
 class CollectedTests:
@@ -22,7 +22,7 @@ class CollectedTests:
         ignored = [Path(os.path.abspath(path)) for path in config.getoption("ignore", None) or ()]
         self._known = {self._name(path) for path in [*self._suite, *ignored] if path.exists() and self._has(path)}
         self._items: list[pytest.Item] = []
-        self._not_collected: set[str] = set()
+        self._not_collected: dict[str, CaseResult] = {}
         self._has_collected = False
         chosen = ((flag, config.getoption(flag, None)) for flag in ("-k", "-m", "--deselect"))
         self._coverage = Coverage(selection=masked(" ".join(f"{flag} {value}" for flag, value in chosen if value)))
@@ -45,8 +45,7 @@ class CollectedTests:
             return report
         name, is_folder = self._name_of(collector), isinstance(collector, pytest.Directory)
         if not report.passed:
-            self._not_collected.add(name)
-            self._coverage.tests.update({name: "failed"} if report.failed else {})
+            self._not_collected[name] = "failed" if report.failed else "skipped"
         elif not (self._hides_tests and (is_folder or not report.result)):
             self._coverage.collected.add(name)
         # On its way to a path that it was given, pytest lists each folder. So it also shows what it leaves out.
@@ -67,7 +66,8 @@ class CollectedTests:
         if not self._has_collected:
             return None
         coverage = self._coverage
-        coverage.collected -= self._not_collected
-        coverage.left_out = (self._known | self._not_collected) - coverage.collected
+        coverage.collected -= self._not_collected.keys()  # a file can have two collectors, such as one for doctests
+        coverage.left_out = dict.fromkeys(sorted(self._known - coverage.collected), "not run")
+        coverage.left_out |= self._not_collected
         coverage.fixtures = fixtures
         return coverage

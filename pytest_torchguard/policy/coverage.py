@@ -1,7 +1,6 @@
 """Whether the runs saw enough of an entry's owner to say that the entry is not needed, and if not, why."""
 
 import collections
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
@@ -29,16 +28,21 @@ def combined_results(results: Iterable[tuple[str, CaseResult]]) -> dict[str, Cas
 
 def combined(parts: Sequence[Coverage]) -> Coverage:
     """That of xdist's workers, of ranks or of shards."""
-    whole = Coverage(combined_results(itertools.chain.from_iterable(part.tests.items() for part in parts)))
-    for part in parts:
-        whole.collected |= part.collected
-        whole.left_out |= part.left_out
-        whole.fixtures |= part.fixtures
-        whole.deleted |= {name: True for name, is_gone in part.deleted.items() if is_gone}
-    whole.deleted = {name: name in whole.deleted for part in parts for name in part.deleted}
-    whole.left_out -= whole.collected
-    whole.selection = "; ".join(sorted({part.selection for part in parts} - {""}))
-    return whole
+    collected = {name for part in parts for name in part.collected}
+    left_out = combined_results(each for part in parts for each in part.left_out.items())
+    gone = {name for part in parts for name, is_gone in part.deleted.items() if is_gone}
+    return Coverage(
+        tests=combined_results(each for part in parts for each in part.tests.items()),
+        collected=collected,
+        left_out={name: result for name, result in left_out.items() if name not in collected or result == "failed"},
+        selection="; ".join(sorted({part.selection for part in parts} - {""})),
+        fixtures={name for part in parts for name in part.fixtures},
+        deleted={name: name in gone for part in parts for name in part.deleted},
+    )
+
+
+def in_words(collector: str) -> str:
+    return "a part of the root folder" if collector == "." else collector
 
 
 def name_in_source(entry: Entry) -> str:
@@ -61,8 +65,10 @@ class Covered:
                 self.passed[function].add(test)
             else:
                 self._add_gap(function, f"{test} {_WHY[result]}")
-        for name in sorted(coverage.left_out):
-            self._add_gap(name, f"no run collected all of {'the root folder' if name == '.' else name}")
+        for name, result in coverage.left_out.items():
+            self._add_gap(
+                name, f"{in_words(name)} {'was collected in no report' if result == 'not run' else _WHY[result]}"
+            )
 
     def _add_gap(self, name: str, why: str) -> None:
         for each in name, name.partition("::")[0], ANYONE:
@@ -85,16 +91,16 @@ class Covered:
         """Why the entry's owner did not run in full. Empty if it did."""
         coverage, owner = self._coverage, function_key(entry.owner)
         file = owner.partition("::")[0]
-        if coverage.tests.get(file) == "failed":
-            return f"{file} failed to collect"
-        if coverage.tests.get(entry.owner) == "passed":
+        if coverage.left_out.get(file) == "failed":
+            return f"{file} failed to import"
+        if entry.owner != owner and coverage.tests.get(entry.owner) == "passed":
             return ""
         if owner in self._functions:
             return self._gaps.get(owner, "")
         if owner in (ANYONE, SESSION.name) or owner in coverage.collected:
             return self._gaps.get(ANYONE, "")
         if owner in coverage.deleted and owner not in coverage.fixtures:
-            return self._gaps.get(owner) or f"{owner} was in no run"
+            return self._gaps.get(file) or f"{owner} was in no run, and may still exist"
         # A fixture, whose leak can depend on any of its users. Or no run had this baseline, and so none has looked
         # for the owner in the source. It is gone if all that could have been or used it has passed without it.
         return self._gaps.get(file if file in coverage.collected else ANYONE, "")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import OF_BASELINE, Coverage, Fault, Finding, Owner, Run, counted, first_few, without_group
-from pytest_torchguard.policy.coverage import combined, combined_results
+from pytest_torchguard.policy.coverage import combined, combined_results, in_words
 from pytest_torchguard.policy.entries import is_in_project, portable
 from pytest_torchguard.policy.policy import Policy
 
@@ -21,8 +21,7 @@ def merged(parts: Mapping[str, Run], policy: Policy) -> Run:
     whole.coverage = coverage = _coverage(runs)
     exits = {run.exit for run in runs if run.guarded}
     whole.exit = "bad" if "bad" in exits else "clean" if exits == {"clean"} else "unwatched"
-    guarded = {test for test, result in coverage.tests.items() if result not in ("not run", "unguarded")}
-    whole.guarded = len(guarded - coverage.left_out - coverage.collected)  # without the files that failed to collect
+    whole.guarded = len(_guarded_tests(coverage))
     whole.guarded += sum(run.guarded for run in runs if not run.coverage)
 
     for check, names in _by_value((name, run.faults) for name, run in parts.items()).items():
@@ -104,6 +103,10 @@ def _coverage(runs: Sequence[Run]) -> Coverage:
     return whole
 
 
+def _guarded_tests(coverage: Coverage) -> list[str]:
+    return [test for test, result in coverage.tests.items() if result not in ("not run", "unguarded")]
+
+
 def _short_of_a_leg(parts: Sequence[Coverage]) -> Iterator[str]:
     """The tests of a shard that ran on fewer legs than the other shards. The missing leg may be the one that leaks.
 
@@ -111,8 +114,7 @@ def _short_of_a_leg(parts: Sequence[Coverage]) -> Iterator[str]:
     """
     shards = collections.defaultdict(list)
     for part in parts:
-        ran = [test for test, result in part.tests.items() if result not in ("not run", "unguarded")]
-        if ran and "not run" in part.tests.values():
+        if "not run" in part.tests.values() and (ran := _guarded_tests(part)):
             shards[part.selection].append(ran)
     for alike in shards.values():
         times = collections.Counter(test for ran in alike for test in ran)
@@ -128,3 +130,5 @@ def _missing_tests(coverage: Coverage) -> Iterator[str]:
     for result, words in ("not run", "ran in no report"), ("partly run", "ran on fewer legs than the others"):
         if tests := [test for test, its_result in coverage.tests.items() if its_result == result]:
             yield f"{counted(len(tests), 'test')} {words}, such as {tests[0]}"
+    if paths := [in_words(name) for name, result in coverage.left_out.items() if result == "not run"]:
+        yield f"no report collected {first_few(paths, 3, ', ')}"

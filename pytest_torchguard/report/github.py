@@ -27,8 +27,8 @@ def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterato
         properties = {}
         file, line = finding.origin[:2] if finding.origin else (finding.owner.name.partition("::")[0], 0)
         path = settings.root / file
-        # By its name, because a merge may not have the files.
-        is_file = is_in_project(file) and bool(finding.origin or path.suffix == ".py" or "::" in finding.owner.name)
+        # A merge may not have the files.
+        is_file = path.is_file() or (finding.runs and is_in_project(file) and path.suffix == ".py")
         if is_file and path.is_relative_to(workspace):
             properties["file"] = path.relative_to(workspace).as_posix()
             properties |= {"line": str(line)} if line else {}

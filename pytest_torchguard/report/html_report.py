@@ -30,10 +30,11 @@ def _without_a_sample(findings: list[Finding], samples: list[Sample]) -> dict[in
 
 def _verdict(run: Run, settings: Settings) -> tuple[str, str]:
     """Its colour, and its words. A test that fails on its own account is pytest's to report."""
+    unfinished = [] if run.complete or run.parts else ["the run did not reach its end"]
     if reasons := why_it_fails(run, settings):
-        return "fail", f"Failed: {'; '.join(reasons)}"
-    if not run.complete:
-        return "fail", "Incomplete: the run did not reach its end"
+        return "fail", f"Failed: {'; '.join(reasons + unfinished)}"
+    if unfinished:
+        return "fail", f"Incomplete: {unfinished[0]}"
     if not run.guarded:
         return "warn", "No test was guarded"
     if reasons := why_it_fails(run, settings._replace(report_only=False)):

@@ -39,7 +39,9 @@ def _plain_finding(finding: Finding, check: int, settings: Settings) -> dict[str
 
 
 def _overview(run: Run) -> dict[str, object]:
-    return {"complete": run.complete, "guarded": run.guarded, "exit": run.exit, "versions": versions_of(run)}
+    versions = dict(versions_of(run))
+    system = versions.pop("system", "")
+    return {"complete": run.complete, "guarded": run.guarded, "exit": run.exit, "system": system, "versions": versions}
 
 
 def render(run: Run, settings: Settings) -> str:
@@ -106,6 +108,8 @@ def _run(report: dict[str, Any]) -> Run:
         began=reader(float)(internal.get("began", 0)),
         versions=reader(dict[str, str])(report["versions"]),
     )
+    if system := reader(str)(report.get("system", "")):
+        run.versions["system"] = system
     for each in *findings(report["findings"]), *findings(report.get("notes", [])):
         run.add(_finding(each))
     return run
@@ -160,7 +164,7 @@ def _portable_coverage(coverage: Coverage) -> Coverage:
         # Every shard lists every test. One copy of each name is enough.
         tests={sys.intern(_slashed(test)): result for test, result in coverage.tests.items()},
         collected=set(map(_slashed, coverage.collected)),
-        left_out=set(map(_slashed, coverage.left_out)),
+        left_out={_slashed(name): result for name, result in coverage.left_out.items()},
         fixtures=set(map(_slashed, coverage.fixtures)),
         deleted={_slashed(name): is_gone for name, is_gone in coverage.deleted.items()},
     )

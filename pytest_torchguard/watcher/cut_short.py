@@ -11,7 +11,19 @@ from pytest_torchguard.exit.records import FinishedRun, when_it_ended
 from pytest_torchguard.exit.symptoms import parse_dump
 from pytest_torchguard.memory.notes import to_notes
 from pytest_torchguard.memory.progress import causes_so_far, most_memory
-from pytest_torchguard.model import Fault, JUnitFile, Run, TestRecord, counted, ending, is_crash, printable, under_rules
+from pytest_torchguard.model import (
+    Coverage,
+    Fault,
+    JUnitFile,
+    Run,
+    TestRecord,
+    case_key,
+    counted,
+    ending,
+    is_crash,
+    printable,
+    under_rules,
+)
 from pytest_torchguard.policy.settings import RunInfo, Settings
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.github import annotation_lines
@@ -118,8 +130,12 @@ def _run_so_far(mailbox: Mailbox) -> Run:
     if finished:
         return finished.run
     info: RunInfo = mailbox.last("info")
-    guarded = sum(test.guarded for test in mailbox.tests().values())
-    run = Run(guarded=guarded, faults=mailbox.last("faults") or {}, began=info.began)
+    tests = [test for test in mailbox.tests().values() if test.guarded]
+    run = Run(guarded=len(tests), faults=mailbox.last("faults") or {}, began=info.began)
+    # So that a merge counts them once. Here a leak can't be told from a test's own failure.
+    run.coverage = Coverage(
+        {case_key(test.nodeid): "passed" if test.outcome == "passed" else "failed" for test in tests}
+    )
     for finding in mailbox.read("findings"):
         run.add(finding)
     run.samples, settings = mailbox.read("samples"), info.settings
