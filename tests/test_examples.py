@@ -1,6 +1,8 @@
+import itertools
 import re
 import shlex
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -33,7 +35,7 @@ def arguments(name):
     [
         pytest.param(folder.name, marks=[pytest.mark.torch, pytest.mark.linux] * (folder.name in NEED_TORCH))
         for folder in sorted(EXAMPLES.iterdir())
-        if folder.is_dir() and folder.name != "test_order"
+        if folder.is_dir() and folder.name not in ("test_order", "ci_matrix")
     ],
 )
 def test_example(suite, name):
@@ -52,3 +54,32 @@ def test_order_example_prints_what_its_readme_shows(suite):
     result = suite.plain(*command.split()[2:])
     assert result.status == 1
     assert [line for line in shown if line.rpartition("pytest ")[2] not in result.output] == []
+
+
+@pytest.mark.linux
+def test_matrix_example_gates_and_updates_by_the_commands_of_its_workflow(suite):
+    shutil.copytree(EXAMPLES / "ci_matrix", suite.path, dirs_exist_ok=True)
+    workflow = (suite.path / ".github/workflows/tests.yml").read_text()
+    axes = {name: values.split(", ") for name, values in re.findall(r"(?m)^ {8}(\w+): \[(.*)]", workflow)}
+    axes["os"] = axes["os"][:1]  # here both would be this machine
+    test, gate, update = re.findall(r"run: ((?:pytest|torchguard) .*)", workflow)
+    suite.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
+    suite.setenv("PYTEST_ADDOPTS", f"-ptorchguard -ppytest_split.plugin --basetemp={suite.path / '.tmp'}")
+
+    def run_jobs():
+        for values in itertools.product(*axes.values()):
+            matrix, command = dict(zip(axes, values, strict=True)), test
+            for name, value in matrix.items():
+                command = command.replace(f"${{{{ matrix.{name} }}}}", value)
+            suite.setenv("STORAGE", matrix["storage"])
+            assert suite.command("sh", "-c", command).status == 0
+        return suite.command("sh", "-c", gate)
+
+    assert run_jobs().output.endswith("the merge of 4 reports passed\n")
+    baseline, tests = suite.path / "torchguard-baseline.txt", suite.path / "test_storage.py"
+    others = [line for line in baseline.read_text().splitlines() if "test_log_is_writable" not in line]
+    tests.write_text(tests.read_text() + "    LOGS.pop().close()\n")
+    assert run_jobs().status == 1
+    assert (suite.command("sh", "-c", update).status, baseline.read_text().splitlines()) == (0, others)
+    assert suite.command("sh", "-c", gate).status == 0
+    assert (suite.path / "leaks/all.html").exists()

@@ -119,7 +119,7 @@ def _short_of_a_leg(parts: Sequence[Coverage]) -> Iterator[str]:
     for alike in shards.values():
         times = collections.Counter(test for ran in alike for test in ran)
         # The median, because a leg may have some tests of its own.
-        legs = [statistics.median_high(times[test] for test in ran) for ran in alike]
+        legs = [statistics.median_low(times[test] for test in ran) for ran in alike]
         # Not the highest, which may be that of a leg that repeats a few tests, such as those for a GPU.
         usual = min(sorted(legs)[-2:])
         for ran, its_legs in zip(alike, legs, strict=True):

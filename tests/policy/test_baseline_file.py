@@ -72,11 +72,15 @@ def test_format_1_takes_an_entry_with_a_fifth_column(tmp_path):
     assert (tmp_path / "known.txt").read_text() == expected
 
 
-def test_comments_outlive_their_entry(tmp_path):
+def test_comments_outlive_their_entry_and_go_to_no_other(tmp_path):
     baseline = read(tmp_path, SAMPLE)
     baseline.update([], ENTRIES[1:2])
     baseline.write(tmp_path / "known.txt")
-    assert "# Goes away with the next logger release.\n# flush thread\n" in (tmp_path / "known.txt").read_text()
+    assert (tmp_path / "known.txt").read_text().splitlines()[-3:] == [
+        "# These comments were for entries that an update has removed:",
+        "# Goes away with the next logger release.",
+        "# flush thread",
+    ]
 
 
 @pytest.mark.parametrize(

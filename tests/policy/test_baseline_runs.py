@@ -261,3 +261,28 @@ def test_format_2_opens_whole_and_an_update_tells_namesakes_apart(suite):
     result = suite.write(source.replace("test_epoch", "test_new"), "test_new.py").guarded()
     assert result.junit("failure") == ["test_new"]
     assert "accepts  * | dataloader | test_it.py" in result.failure_of("test_new")
+
+
+def test_update_says_what_changed_and_keeps_a_comment_with_its_renamed_entry(adopted):
+    known = adopted.path / "known.txt"
+    known.write_text(known.read_text().replace(OLD, f"# of old\n{OLD}").replace(FIXTURE, f"# of careless\n{FIXTURE}"))
+    adopted.write(OLD_SUITE.replace("test_old", "test_new").replace("():\n    KEPT.append(open(__file__))", "(): pass"))
+    new = OLD.replace("test_old", "test_new")
+    hint = f"1 entry looks renamed; an update keeps a comment with its entry:\n    was  {OLD}\n    is   {new}\n"
+    assert hint in adopted.guarded().output
+    changes = f"1 entry added to the baseline:\n    + {new}\n2 entries removed from the baseline:\n    - {FIXTURE}\n"
+    assert changes in adopted.guarded("--torchguard-update-baseline").output
+    assert entries(adopted) == [CACHE, "# of old", new, entries(adopted)[3], "# of careless"]
+
+
+@pytest.mark.parametrize("watcher", ["-otorchguard_exit_timeout=60", "-otorchguard_exit_timeout=0"])
+def test_last_line_says_why_strict_fails_a_run(adopted, watcher):
+    adopted.write(FIXED + "def test_warns(): KEPT.append(open(__file__))")
+    result = adopted.guarded("--torchguard-strict", "-otorchguard_warn=fd", watcher)
+    why = "torchguard: --torchguard-strict fails this run for 1 warning, 3 stale baseline entries"
+    assert (result.status, result.output.splitlines()[-1]) == (1, why)
+
+
+def test_last_failed_hides_tests_and_so_confirms_no_entry_for_anyone(adopted):
+    adopted.write(FIXED).write("import os\ndef test_it(): assert os.path.exists('mended')", "test_flaky.py").guarded()
+    assert adopted.write("", "mended").guarded("--lf").report["stale"] == []

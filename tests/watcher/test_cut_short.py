@@ -59,6 +59,17 @@ def test_death_in_a_test(suite, body, flags, status, ending):
     assert "KEPT.append(open(__file__))" in result.output
 
 
+def test_earlier_failures_have_their_tracebacks_and_the_death_is_no_fault(suite):
+    fails = "def test_fails():\n    os.environ['MY_TOKEN'] = secret = 'abc' + '12345'\n    assert not secret\n"
+    result = suite.write(f"import os\n{LEAK}{fails}def test_dies(): os._exit(1)").guarded(
+        "--torchguard-html=report.html"
+    )
+    page = (suite.path / "report.html").read_text()
+    assert result.output.count(">       assert not secret") == result.output.count("KEPT.append(open(__file__))") == 1
+    assert "assert not secret" in page
+    assert [word for word in ("switched off", "abc12345") if word in result.output + page] == []
+
+
 @pytest.mark.parametrize("hook", ["sessionfinish", "unconfigure"])
 def test_conftest_that_skips_interpreter_exit(suite, hook):
     result = suite.write(f"import os\ndef pytest_{hook}(): os._exit(1)", "conftest.py").write(LEAK).guarded()
