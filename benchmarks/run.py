@@ -177,6 +177,24 @@ def scale(options):
         yield "Reading 100,000 baseline entries", f"{time.perf_counter() - start:.1f} s"
 
 
+def merge(options):
+    """Each report is that of one real run, with its file renamed, so no two share a test or a finding."""
+    measured = "import resource, pytest_torchguard.__main__ as command; command.main(); "
+    measured += "open('peak', 'w').write(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))"
+    flags = "--baseline=known.txt", "--update-baseline", "--json=all.json", "--html=all.html"
+    with project(workloads.seldom_leaking(5000, one_in=100)) as folder:
+        run(folder, *OURS, "--torchguard-json=report.json", statuses=(1,))
+        report = (folder / "report.json").read_text()
+        for count in 20, 200:
+            for number in range(count):
+                (folder / f"shard-{number}.json").write_text(report.replace("test_it", f"test_{number}"))
+            (folder / "known.txt").unlink(missing_ok=True)
+            program, added = ("-c", measured, "merge"), f"{count * 50} entries added"
+            seconds = run(folder, "shard-*.json", *flags, program=program, prints=added)
+            peak = (folder / "peak").read_text()
+            yield f"Merging {count} reports of 5,000 tests and 50 leaks each", f"{seconds:.1f} s, {peak} MB"
+
+
 def in_tests(folder, *args):
     """The time of the median test."""
     return statistics.median(end - start for start, end in itertools.pairwise(probed(folder, *args)["ends"]))
@@ -267,6 +285,7 @@ TABLES = {
     "real": (real, "Work", "Guarded ÷ bare", "Whole time ÷ time outside the plugin", "Its full collections alone"),
     "children": (children, "Work", "With children guarded ÷ bare"),
     "scale": (scale, "Work", "Cost"),
+    "merge": (merge, "Work", "Cost"),
     "cuda": (cuda, "Work", "The guard's time for each test ÷ one raw snapshot"),
     "order": (order, "Work", "Seconds with `--torchguard-bisect`", "With detect-test-pollution", "Ratio"),
     "others": (others, "Tests", *CHECKERS),

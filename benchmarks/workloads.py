@@ -144,6 +144,10 @@ def leaking(count=500):
     return suite(count, "KEPT.append(open(__file__))", "KEPT = []")
 
 
+def seldom_leaking(count, one_in):
+    return suite(count, f"KEPT.append(None if len(KEPT) % {one_in} else open(__file__))", "KEPT = []")
+
+
 def leaking_beside_idle_threads(count, milliseconds):
     """Each test computes for about that long, and every third one leaks a file."""
     prelude = """

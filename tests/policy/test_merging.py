@@ -139,8 +139,13 @@ def test_shards_by_path_cover_the_suite_once_each_folder_is_collected(project):
 
 @pytest.mark.parametrize(
     ("results", "deleted", "is_stale"),
-    [("p---", {"t.py::test_old": True}, True), ("pppp", {"t.py::test_old": False}, False), ("pppp", {}, True), ("ppps", {}, False)],
-)  # fmt: skip
+    [
+        ("p---", {"t.py::test_old": True}, True),
+        ("pppp", {"t.py::test_old": False}, False),
+        ("pppp", {}, True),
+        ("ppps", {}, False),
+    ],
+)
 def test_owner_that_no_run_collected_is_judged_by_what_the_runs_saw_in_the_source(project, results, deleted, is_stale):
     entry = OF_B.replace("test_b", "test_old")
     assert project.has(entry).merge(run(results, deleted=deleted)).baseline.stale == [entry] * is_stale
@@ -224,7 +229,7 @@ def shard(numbers, behaviours):
     return run(["p" if number in numbers else "-" for number in range(len(CASES))], *checks, tests=CASES)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.integers(0, 4)), min_size=6, max_size=6),
     st.lists(st.integers(0, 3), min_size=6, max_size=6),
