@@ -72,9 +72,6 @@ def _lines(run: Run, settings: Settings) -> Iterator[str]:
         yield "torchguard: no entry was added to the baseline, and none was removed"
     if settings.strict and not settings.baseline:
         yield "torchguard: without --baseline, no entry is checked for being stale"
-    reasons = why_it_fails(run, settings)
-    verdict = f"FAILED: {'; '.join(reasons)}" if reasons else "passed"
-    yield printable(f"torchguard: the merge of {counted(len(run.parts), 'report')} {verdict}")
 
 
 def _merge(options: argparse.Namespace) -> int:
@@ -84,10 +81,14 @@ def _merge(options: argparse.Namespace) -> int:
     run = merged(read_reports(paths), policy)
     if run.guarded and policy.baseline:
         run.baseline = review(run, policy, KINDS)
-    unwritten = write_reports(run, settings)
     for line in _lines(run, settings):
         say(line)
-    return _ERROR if unwritten else _FAILED if why_it_fails(run, settings) else 0
+    if unwritten := write_reports(run, settings):
+        raise OSError("; ".join(f"can't write {report}: {fault.message}" for report, fault in unwritten.items()))
+    reasons = why_it_fails(run, settings)
+    verdict = f"FAILED: {'; '.join(reasons)}" if reasons else "passed"
+    say(printable(f"torchguard: the merge of {counted(len(run.parts), 'report')} {verdict}"))
+    return _FAILED if reasons else 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -193,7 +193,8 @@ class Finding:
     def with_row(self, label: str, text: str) -> "Finding":
         """With this as the last of its `details`, and no other under that label. With none, if the text is empty."""
         others = tuple(row for row in self.details if row[0] != label)
-        return replace(self, details=(*others, (label, text)) if text else others)
+        details = (*others, (label, text)) if text else others
+        return self if details == self.details else replace(self, details=details)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -343,9 +344,8 @@ class JUnitFile(NamedTuple):
     old_mtime: int | None
 
 
-#: "passed" is on the test's own account, whatever it leaked. "partly run" is for a shard that some leg of a matrix
-#: lacks. If runs differ, the result that is later in this list counts.
-CaseResult = Literal["not run", "unguarded", "skipped", "passed", "partly run", "failed"]
+#: "passed" is on the test's own account, whatever it leaked. If runs differ, the one that is later in this list counts.
+CaseResult = Literal["not run", "unguarded", "skipped", "passed", "failed"]
 
 
 @dataclass
@@ -359,6 +359,10 @@ class Coverage:
     left_out: dict[str, CaseResult] = field(default_factory=dict)
     #: The options with which the user chose tests, such as `-m`.
     selection: str = ""
+    #: Its number, and how many there are, if pytest-split has chosen the tests.
+    shard: tuple[int, int] | None = None
+    #: After a merge, the tests of a shard that some leg of the matrix lacks.
+    short_of_a_leg: set[str] = field(default_factory=set)
     #: The wider fixtures that were checked.
     fixtures: set[str] = field(default_factory=set)
     #: The kinds that were checked throughout.

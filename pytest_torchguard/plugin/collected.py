@@ -26,6 +26,9 @@ class CollectedTests:
         self._has_collected = False
         chosen = ((flag, config.getoption(flag, None)) for flag in ("-k", "-m", "--deselect"))
         self._coverage = Coverage(selection=masked(" ".join(f"{flag} {value}" for flag, value in chosen if value)))
+        shard = config.getoption("--group", None), config.getoption("--splits", None)
+        if all(type(each) is int for each in shard):
+            self._coverage.shard = shard
 
     def _name(self, path: Path) -> str:
         return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()

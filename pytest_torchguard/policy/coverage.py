@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
-from pytest_torchguard.model import SESSION, CaseResult, Coverage, case_key, function_key
+from pytest_torchguard.model import SESSION, CaseResult, Coverage, case_key, first_few, function_key
 from pytest_torchguard.policy.entries import ANYONE, Entry
 
 _RANK = {result: rank for rank, result in enumerate(get_args(CaseResult))}
@@ -12,7 +12,6 @@ _WHY: dict[CaseResult, str] = {
     "not run": "ran in no report",
     "unguarded": "was not guarded",
     "skipped": "was skipped",
-    "partly run": "is in a shard that one leg lacks",
     "failed": "failed",
 }
 
@@ -36,13 +35,16 @@ def combined(parts: Sequence[Coverage]) -> Coverage:
         collected=collected,
         left_out={name: result for name, result in left_out.items() if name not in collected or result == "failed"},
         selection="; ".join(sorted({part.selection for part in parts} - {""})),
+        shard=next((part.shard for part in parts if part.shard), None),
+        short_of_a_leg={test for part in parts for test in part.short_of_a_leg},
         fixtures={name for part in parts for name in part.fixtures},
         deleted={name: name in gone for part in parts for name in part.deleted},
     )
 
 
-def in_words(collector: str) -> str:
-    return "a part of the root folder" if collector == "." else collector
+def uncollected(paths: Sequence[str]) -> str:
+    names = ["the root folder" if path == "." else path for path in paths]
+    return f"no report collected all of {first_few(names, 3, ', ')}"
 
 
 def name_in_source(entry: Entry) -> str:
@@ -63,12 +65,15 @@ class Covered:
             self._functions.add(function := function_key(test))
             if result == "passed":
                 self.passed[function].add(test)
-            else:
-                self._add_gap(function, f"{test} {_WHY[result]}")
+            if why := self._gap_of_case(test):
+                self._add_gap(function, why)
         for name, result in coverage.left_out.items():
-            self._add_gap(
-                name, f"{in_words(name)} {'was collected in no report' if result == 'not run' else _WHY[result]}"
-            )
+            self._add_gap(name, uncollected([name]) if result == "not run" else f"{name} {_WHY[result]}")
+
+    def _gap_of_case(self, test: str) -> str:
+        if (result := self._coverage.tests[test]) != "passed":
+            return f"{test} {_WHY[result]}"
+        return f"{test} is in a shard that one leg lacks" if test in self._coverage.short_of_a_leg else ""
 
     def _add_gap(self, name: str, why: str) -> None:
         for each in name, name.partition("::")[0], ANYONE:
@@ -92,9 +97,9 @@ class Covered:
         coverage, owner = self._coverage, function_key(entry.owner)
         file = owner.partition("::")[0]
         if coverage.left_out.get(file) == "failed":
-            return f"{file} failed to import"
-        if entry.owner != owner and coverage.tests.get(entry.owner) == "passed":
-            return ""
+            return f"{file} failed to collect"
+        if entry.owner != owner and entry.owner in coverage.tests:
+            return self._gap_of_case(entry.owner)
         if owner in self._functions:
             return self._gaps.get(owner, "")
         if owner in (ANYONE, SESSION.name) or owner in coverage.collected:

@@ -1,14 +1,14 @@
 """Making one run of many: the shards and legs of a CI matrix, or the ranks of a launcher."""
 
 import collections
-import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import OF_BASELINE, Coverage, Fault, Finding, Owner, Run, counted, first_few, without_group
-from pytest_torchguard.policy.coverage import combined, combined_results, in_words
+from pytest_torchguard.policy.coverage import combined, uncollected
 from pytest_torchguard.policy.entries import is_in_project, portable
+from pytest_torchguard.policy.legs import short_of_a_leg
 from pytest_torchguard.policy.policy import Policy
 
 
@@ -21,7 +21,7 @@ def merged(parts: Mapping[str, Run], policy: Policy) -> Run:
     whole.coverage = coverage = _coverage(runs)
     exits = {run.exit for run in runs if run.guarded}
     whole.exit = "bad" if "bad" in exits else "clean" if exits == {"clean"} else "unwatched"
-    whole.guarded = len(_guarded_tests(coverage))
+    whole.guarded = sum(result not in ("not run", "unguarded") for result in coverage.tests.values())
     whole.guarded += sum(run.guarded for run in runs if not run.coverage)
 
     for check, names in _by_value((name, run.faults) for name, run in parts.items()).items():
@@ -96,39 +96,21 @@ def _amount(finding: Finding) -> tuple[int, int]:
 def _coverage(runs: Sequence[Run]) -> Coverage:
     parts = [run.coverage for run in runs if run.coverage]
     whole = combined(parts)
-    whole.tests = combined_results([*whole.tests.items(), *((test, "partly run") for test in _short_of_a_leg(parts))])
+    whole.shard = None
+    whole.short_of_a_leg.update(short_of_a_leg(parts))
     # A run that broke off, or that does not say what it ran, may have needed any entry.
     if all(run.complete and run.coverage for run in runs):
         whole.kinds = set(KINDS).intersection(*(run.coverage.kinds for run in runs if run.coverage and run.guarded))
     return whole
 
 
-def _guarded_tests(coverage: Coverage) -> list[str]:
-    return [test for test, result in coverage.tests.items() if result not in ("not run", "unguarded")]
-
-
-def _short_of_a_leg(parts: Sequence[Coverage]) -> Iterator[str]:
-    """The tests of a shard that ran on fewer legs than the other shards. The missing leg may be the one that leaks.
-
-    No report names its leg. But a leg runs each of its tests once, so the number of shards that ran a test tells.
-    """
-    shards = collections.defaultdict(list)
-    for part in parts:
-        if "not run" in part.tests.values() and (ran := _guarded_tests(part)):
-            shards[part.selection].append(ran)
-    for alike in shards.values():
-        times = collections.Counter(test for ran in alike for test in ran)
-        # The median, because a leg may have some tests of its own.
-        legs = [statistics.median_low(times[test] for test in ran) for ran in alike]
-        # Not the highest, which may be that of a leg that repeats a few tests, such as those for a GPU.
-        usual = min(sorted(legs)[-2:])
-        for ran, its_legs in zip(alike, legs, strict=True):
-            yield from (test for test in ran if times[test] < usual) if its_legs < usual else ()
-
-
 def _missing_tests(coverage: Coverage) -> Iterator[str]:
-    for result, words in ("not run", "ran in no report"), ("partly run", "ran on fewer legs than the others"):
-        if tests := [test for test, its_result in coverage.tests.items() if its_result == result]:
-            yield f"{counted(len(tests), 'test')} {words}, such as {tests[0]}"
-    if paths := [in_words(name) for name, result in coverage.left_out.items() if result == "not run"]:
-        yield f"no report collected {first_few(paths, 3, ', ')}"
+    results = coverage.tests.items()
+    if tests := [test for test, result in results if result == "not run"]:
+        yield f"{counted(len(tests), 'test')} ran in no report, such as {tests[0]}"
+    if tests := [test for test, result in results if result != "not run" and test in coverage.short_of_a_leg]:
+        yield f"{counted(len(tests), 'test')} ran in no report of one leg, such as {tests[0]}"
+    if paths := [name for name, result in coverage.left_out.items() if result == "not run"]:
+        yield uncollected(paths)
+    if paths := [name for name, result in coverage.left_out.items() if result == "failed"]:
+        yield f"pytest failed to collect {first_few(paths, 3, ', ')}"

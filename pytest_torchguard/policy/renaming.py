@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator
 
 from pytest_torchguard.model import function_key
 from pytest_torchguard.policy.coverage import Covered
-from pytest_torchguard.policy.entries import ANYONE, NO_FILE, Entry
+from pytest_torchguard.policy.entries import ANY_COUNT, ANYONE, NO_FILE, Entry
 
 
 def renamed(stale: Iterable[Entry], new: Iterable[Entry], covered: Covered) -> dict[Entry, Entry]:
     """The stale entries that differ from a new one by one name. Where two could be meant, neither is taken."""
     by_pattern = collections.defaultdict(list)
     for entry in new:
-        for form in entry, entry._replace(subject="", only_warns=False):  # an entry of an older format has neither
+        # A stale entry may have `*` for its count. If it is from an older format, it lacks the subject too.
+        for form in entry, entry._replace(most=ANY_COUNT), Entry(*entry[:5]):
             for pattern in _patterns(form):
                 by_pattern[pattern].append(entry)
     pairs = {}
@@ -35,6 +36,6 @@ def _patterns(entry: Entry) -> Iterator[tuple[object, ...]]:
     function = function_key(entry.owner)
     place = () if entry.file == NO_FILE else (entry.file, entry.function)
     names = [*function.split("::"), entry.owner.removeprefix(function), *place, entry.detail]
-    rest = entry.kind, entry.subject, entry.only_warns, "" if place else entry.function
+    rest = entry.kind, entry.subject, entry.only_warns, entry.most, "" if place else entry.function
     for left_out in set(names) - {"", ANYONE}:
         yield *rest, *(None if name == left_out else name for name in names)

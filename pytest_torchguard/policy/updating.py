@@ -24,8 +24,8 @@ def update(
 
     An entry whose leaks the runs have `seen_whole` is written anew. Of any other, the count can only rise.
     """
-    items = sorted(_without_false_caches(items), key=lambda item: covered.place_of(item.finding.owner.name))
-    old = {item: baseline.accepting(item) for item in items}
+    items = sorted(_without_false_caches(items, baseline), key=lambda item: covered.place_of(item.finding.owner.name))
+    old = {item: [entry for entry in baseline.accepting(item) if not _is_for_later_cases(entry)] for item in items}
     replaced = {entry for each in old.values() for entry in each if entry.most != ANY_COUNT and seen_whole(entry)}
     staying = {item: [entry for entry in entries if entry not in replaced] for item, entries in old.items()}
     by_check = collections.defaultdict(list)
@@ -58,9 +58,21 @@ def _count(items: list[Item]) -> int:
     return max([*totals.values(), *map(len, lines.values())])
 
 
-def _without_false_caches(items: list[Item]) -> list[Item]:
+def _is_for_later_cases(entry: Entry) -> bool:
+    """A test's entry for a whole cache stands beside those of the slots. Neither takes the place of the other."""
+    return entry.is_for_cache and entry.owner != ANYONE and entry.most != UNCOUNTED
+
+
+def _without_false_caches(items: list[Item], baseline: Baseline) -> list[Item]:
     """Only the second test to fill a slot shows that it is no cache. That then holds for the first one too."""
     refilled = {slot.key for item in items if (slot := item.count.slot) and slot.sort == "refilled"}
+    # No shard may have two such tests. But an earlier run had, if it gave each of them an entry.
+    has_own_entry: dict[tuple[str, str], dict[str, bool]] = collections.defaultdict(dict)
+    for item in items:
+        if item.cache:
+            own = (each for each in baseline.accepting(item) if each.owner != ANYONE and not each.is_for_cache)
+            has_own_entry[item.cache.key][item.finding.owner.name] = any(each.most != UNCOUNTED for each in own)
+    refilled |= {key for key, owners in has_own_entry.items() if len(owners) > 1 and all(owners.values())}
     return [
         replace(item, count=item.count._replace(slot=None))
         if (slot := item.count.slot) and slot.key in refilled

@@ -165,6 +165,7 @@ def _portable_coverage(coverage: Coverage) -> Coverage:
         tests={sys.intern(_slashed(test)): result for test, result in coverage.tests.items()},
         collected=set(map(_slashed, coverage.collected)),
         left_out={_slashed(name): result for name, result in coverage.left_out.items()},
+        short_of_a_leg=set(map(_slashed, coverage.short_of_a_leg)),
         fixtures=set(map(_slashed, coverage.fixtures)),
         deleted={_slashed(name): is_gone for name, is_gone in coverage.deleted.items()},
     )

@@ -93,15 +93,16 @@ class CutShortReport:
         summarized = self._mailbox.has("summarized")
         told = set(run.faults if summarized else ())
         run.faults.update(faults)
-        run.unchecked.add(how)
         # Not those that only a leak has failed, whose text is that leak's message.
         leaking = {finding.owner.name for finding in run.findings if finding.severity == "fail"}
         run.failures = [
             test for test in tests if test.failed_at or (test.outcome == "failed" and test.nodeid not in leaking)
         ]
+        run.unchecked.add(how)
         write_reports(run, settings, final=not settings.searches_order)
 
-        lines = [] if summarized else list(_found_so_far(run, tests, settings))
+        unsaid = replace(run, unchecked=run.unchecked - {how})  # the last line has that
+        lines = [] if summarized else list(_found_so_far(unsaid, tests, settings))
         lines += fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, settings)
         for line in *lines, *evidence, printable(f"torchguard: {last_line}"):
             self._say(line)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_torchguard.kinds import KINDS
@@ -95,6 +95,40 @@ def test_entry_is_stale_if_the_runs_together_covered_its_owner(project, results,
     assert found.unconfirmed == {entry: reason for entry in ENTRIES if entry not in stale}
 
 
+@pytest.mark.parametrize(
+    "linux",
+    [
+        [run()],
+        [run("pp--", shard=(1, 2)), run("--pp", shard=(2, 2))],
+        [run("pppp", selection="-m 'not mps'", shard=(1, 1))],
+    ],
+    ids=["not split", "split otherwise", "another selection"],
+)
+def test_numbers_show_which_shard_a_leg_lacks_also_through_a_second_merge(project, linux):
+    mac = [run("pp--", shard=(1, 3)), run("--p-", shard=(2, 3)), run("---p", shard=(3, 3))]
+    assert project.has(OF_A, OF_B).merge(*linux, *mac).baseline.stale == [OF_A, OF_B]
+    for runs in mac[::2], [project.merge(*mac[::2])]:
+        whole = project.merge(*linux, *runs)
+        assert whole.baseline.stale == [OF_A]
+        assert "1 test ran in no report of one leg, such as t.py::test_b" in whole.unchecked
+
+
+@pytest.mark.parametrize("numbers", [(None, None), ((1, 2), (2, 2))])
+def test_leg_that_skips_a_file_lacks_no_shard(project, numbers):
+    first, second = numbers
+    linux = run("pp--", shard=first), run("--pp", shard=second)
+    mac = run("p-", tests=TESTS[:2], shard=first), run("-p", tests=TESTS[:2], shard=second)
+    assert set(project.has(*ENTRIES).merge(*linux, *mac).baseline.stale) == set(ENTRIES)
+
+
+def test_entries_of_a_false_cache_stay_though_no_shard_has_two_of_its_tests(project):
+    slot = CacheSlot(Frame("t.py", 1, "start"), "LAST", ("LAST",), "cache")
+    runs = run("ppp-", leak(slot=slot)), run("---p", leak("t.py::test_c", slot=slot))
+    both = [OF_B, OF_B.replace("test_b", "test_c")]
+    assert project.has(*both).update(*runs) == both
+    assert project.has(OF_B).update(*runs) == [f"{OF_ANYONE} | kept by LAST"]
+
+
 def test_legs_that_choose_by_a_mark_are_not_taken_for_shards(project):
     on_gpus = [run("p---", selection="-m gpu")] * 2
     assert set(project.has(*ENTRIES).merge(run("pp--"), run("--pp"), *on_gpus).baseline.stale) == set(ENTRIES)
@@ -118,7 +152,7 @@ def test_entry_that_one_leg_needs_is_kept(project):
         ({"complete": False}, "1.json is incomplete"),
         ({"coverage": None}, "1.json does not say which tests ran"),
         ({"coverage": run(kinds={"thread"}).coverage}, "1.json did not check the kind fd"),
-        ({"coverage": run(left_out={"t.py": "failed"}).coverage}, "t.py failed to import"),
+        ({"coverage": run(left_out={"t.py": "failed"}).coverage}, "t.py failed to collect"),
     ],
 )
 def test_one_doubtful_run_confirms_nothing_and_lowers_no_count(project, change, reason):
@@ -132,8 +166,8 @@ def test_shards_by_path_cover_the_suite_once_each_folder_is_collected(project):
     first = run(left_out={"slow": "not run"})
     second = run("p", tests=["slow/t.py::test"], collected={".", "slow", "slow/t.py"}, left_out={"t.py": "not run"})
     alone = project.has(OF_ANYONE).merge(first)
-    assert alone.baseline.unconfirmed == {OF_ANYONE: "slow was collected in no report"}
-    assert alone.unchecked == {"no report collected slow"}
+    assert alone.baseline.unconfirmed == {OF_ANYONE: "no report collected all of slow"}
+    assert alone.unchecked == {"no report collected all of slow"}
     assert project.merge(first, second).baseline.stale == [OF_ANYONE]
 
 
@@ -230,6 +264,7 @@ def shard(numbers, behaviours):
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@example([(0, 1), (0, 2), (0, 3)] * 2, [0, 0, 0, 1, 1, 1])  # in each test, every case fills a slot of its own
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.integers(0, 4)), min_size=6, max_size=6),
     st.lists(st.integers(0, 3), min_size=6, max_size=6),
@@ -240,3 +275,4 @@ def test_any_split_gives_the_baseline_of_one_whole_run(tmp_path_factory, behavio
     shards = [shard([n for n in range(6) if shard_of[n] == each], behaviours) for each in range(4)]
     assert project.has(OF_A).update(*shards) == whole
     assert project.verdict(*shards, strict=True) == []
+    assert project.update(*shards) == project.update(shard(range(6), behaviours)) == whole

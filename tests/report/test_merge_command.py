@@ -92,6 +92,19 @@ def test_shards_write_and_empty_the_baseline_as_a_whole_run_does(suite, merge, s
     assert (merge("reports/*.json", BASELINE, UPDATE)[0], entries(suite)) == (0, [])
 
 
+def test_shard_of_pytest_split_that_one_leg_lacks(suite, merge):
+    suite.write("def test_a(): pass\ndef test_b(): pass")
+    run_shards(suite, [], ["-ppytest_split.plugin", "--splits=2", "--group=1", *XDIST[:3]])
+    assert "1 test ran in no report of one leg, such as test_it.py::test_b" in merge("reports/*.json")[1]
+
+
+@pytest.mark.linux
+def test_report_that_cannot_be_written_is_an_error(suite, merge):
+    suite.write(SHARD, "shard.json")
+    status, output = merge("shard.json", "--html=/dev/full")
+    assert (status, output.splitlines()[-1][:47]) == (2, "torchguard: error: can't write the HTML report:")
+
+
 def test_runs_tell_a_deleted_test_from_one_that_only_other_machines_have(suite, merge):
     suite.write("import pytest\ndef test_it(): pass\nif False:\n    def test_gpu(): pass")
     suite.write("import pytest\npytest.importorskip('absent')\ndef test_it(): pass", "test_skipped.py")
