@@ -456,7 +456,7 @@ def _as_one(notes: list[Finding]) -> Finding:
     )
 
 
-def first_few(names: Sequence[str], most: int, separator: str) -> str:
+def first_few(names: Sequence[str], most: int = 3, separator: str = ", ") -> str:
     rest = [f"and {len(names) - most} more"] if len(names) > most else []
     return separator.join([*names[:most], *rest])
 

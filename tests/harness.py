@@ -18,6 +18,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pytest_torchguard.report.json_report import parse
+
 SCENARIOS = Path(__file__).parent / "scenarios"
 WINDOWS = sys.platform == "win32"
 XDIST = ("-p", "xdist", "-n2", "--dist=loadfile")
@@ -72,7 +74,9 @@ class Result:
 
     @property
     def report(self):
-        return json.loads((self.folder / "report.json").read_bytes())
+        data = (self.folder / "report.json").read_bytes()
+        parse(data, "report.json")  # whatever a run writes, a merge must be able to read
+        return json.loads(data)
 
     @property
     def findings(self):

@@ -16,25 +16,27 @@ class CollectedTests:
         self._root = config.rootpath
         patterns = config.getini("testpaths")
         found = [path for each in patterns for path in glob.glob(each, root_dir=self._root, recursive=True)]
-        self._suite = [Path(os.path.abspath(self._root / path)) for path in found] or [self._root]
+        self._suite = {Path(os.path.abspath(self._root / path)) for path in found} or {self._root}
         # With these, a folder or a file that looks empty may not be.
         self._hides_tests = any(config.getoption(name, None) for name in ("lf", "ignore_glob"))
         ignored = [Path(os.path.abspath(path)) for path in config.getoption("ignore", None) or ()]
-        self._known = {self._name(path) for path in [*self._suite, *ignored] if path.exists() and self._has(path)}
+        self._known = {
+            self._name(path) for path in [*self._suite, *ignored] if path.exists() and self._is_in_suite(path)
+        }
         self._items: list[pytest.Item] = []
         self._not_collected: dict[str, CaseResult] = {}
         self._has_collected = False
         chosen = ((flag, config.getoption(flag, None)) for flag in ("-k", "-m", "--deselect"))
         self._coverage = Coverage(selection=masked(" ".join(f"{flag} {value}" for flag, value in chosen if value)))
-        shard = config.getoption("--group", None), config.getoption("--splits", None)
+        shard = config.getoption("--group", None), config.getoption("--splits", None)  # pytest-split's
         if all(type(each) is int for each in shard):
             self._coverage.shard = shard
 
     def _name(self, path: Path) -> str:
         return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
 
-    def _has(self, path: Path) -> bool:
-        return any(map(path.is_relative_to, self._suite))
+    def _is_in_suite(self, path: Path) -> bool:
+        return not self._suite.isdisjoint([path, *path.parents])
 
     def _name_of(self, node: pytest.Collector) -> str:
         return self._name(node.path) if isinstance(node, pytest.Directory) else node.nodeid
@@ -55,7 +57,7 @@ class CollectedTests:
         for node in report.result:
             if isinstance(node, pytest.Item):
                 self._items.append(node)
-            elif not is_folder or self._has(node.path):
+            elif not is_folder or self._is_in_suite(node.path):
                 self._known.add(self._name_of(node))
         return report
 

@@ -44,7 +44,7 @@ def combined(parts: Sequence[Coverage]) -> Coverage:
 
 def uncollected(paths: Sequence[str]) -> str:
     names = ["the root folder" if path == "." else path for path in paths]
-    return f"no report collected all of {first_few(names, 3, ', ')}"
+    return f"no report collected all of {first_few(names)}"
 
 
 def name_in_source(entry: Entry) -> str:

@@ -25,17 +25,13 @@ def merged(parts: Mapping[str, Run], policy: Policy) -> Run:
     whole.guarded += sum(run.guarded for run in runs if not run.coverage)
 
     for check, names in _by_value((name, run.faults) for name, run in parts.items()).items():
-        whole.faults[check] = Fault(f"{parts[names[0]].faults[check].message} (in {some_runs(names)})")
+        whole.faults[check] = Fault(f"{parts[names[0]].faults[check].message} (in {first_few(names)})")
     for remark, names in _by_value((name, run.unchecked) for name, run in parts.items()).items():
-        whole.unchecked.add(f"{remark} (in {some_runs(names)})")
+        whole.unchecked.add(f"{remark} (in {first_few(names)})")
     whole.unchecked.update(_missing_tests(coverage))
     for name in dict.fromkeys(name for run in runs for name in run.versions):
         whole.versions[name] = ", ".join(sorted({run.versions[name] for run in runs if name in run.versions}))
     return whole
-
-
-def some_runs(names: Sequence[str]) -> str:
-    return first_few(names, 3, ", ")
 
 
 def _by_value(values_of: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
@@ -113,4 +109,4 @@ def _missing_tests(coverage: Coverage) -> Iterator[str]:
     if paths := [name for name, result in coverage.left_out.items() if result == "not run"]:
         yield uncollected(paths)
     if paths := [name for name, result in coverage.left_out.items() if result == "failed"]:
-        yield f"pytest failed to collect {first_few(paths, 3, ', ')}"
+        yield f"pytest failed to collect {first_few(paths)}"

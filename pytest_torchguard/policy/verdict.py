@@ -22,9 +22,9 @@ def _in_any_case(run: Run, settings: Settings) -> Iterator[str]:
         yield "the baseline was not updated"
     # Each of these has failed its own pytest run. A merge must not turn it green.
     if names := [name for name, part in run.parts.items() if not part.complete]:
-        yield f"{counted(len(names), 'incomplete run')} ({first_few(names, 3, ', ')})"
+        yield f"{counted(len(names), 'incomplete run')} ({first_few(names)})"
     if names := [name for name, part in run.parts.items() if _has_unexplained_exit(part)]:
-        yield f"a bad exit with no finding ({first_few(names, 3, ', ')})"
+        yield f"a bad exit with no finding ({first_few(names)})"
     if run.parts and not run.guarded:
         yield "no test was guarded"
 

@@ -69,7 +69,7 @@ def _shortcomings(run: Run, settings: Settings) -> Iterator[str]:
 def _owners(group: list[Finding]) -> str:
     owners = first_few(list(dict.fromkeys(finding.owner.name for finding in group)), 1, " ")
     runs = sorted({run for finding in group for run in finding.runs})
-    return f"{owners} (in {first_few(runs, 3, ', ')})" if runs else owners
+    return f"{owners} (in {first_few(runs)})" if runs else owners
 
 
 def _group_line(group: list[Finding]) -> str:

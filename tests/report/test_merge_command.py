@@ -98,6 +98,14 @@ def test_shard_of_pytest_split_that_one_leg_lacks(suite, merge):
     assert "1 test ran in no report of one leg, such as test_it.py::test_b" in merge("reports/*.json")[1]
 
 
+def test_shard_with_no_tests_spoils_nothing(suite, merge):
+    suite.write("def test_clean(): pass", "tests/test_it.py").write(
+        f"torchguard baseline, format 3\n{STALE}", "known.txt"
+    )
+    run_shards(suite, *(["-ppytest_split.plugin", "--splits=2", f"--group={n}"] for n in (1, 2)))
+    assert (merge("reports/*.json", BASELINE, UPDATE)[0], entries(suite)) == (0, [])
+
+
 @pytest.mark.linux
 def test_report_that_cannot_be_written_is_an_error(suite, merge):
     suite.write(SHARD, "shard.json")
