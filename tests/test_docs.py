@@ -38,7 +38,8 @@ def test_formats_page_lists_every_json_field(suite):
 
 
 @pytest.fixture
-def with_contributing_pages_kind(suite):
+def with_contributing_pages_kind(suite, monkeypatch):
+    monkeypatch.setitem(KINDS.started_by, "folder", "sys")  # this process reads the report
     # `python -m pytest` imports the copy, because it is in the current folder.
     kinds = shutil.copytree(ROOT / "pytest_torchguard", suite.path / "pytest_torchguard") / "kinds"
     example = re.search(r"## Adding a kind.*?```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)

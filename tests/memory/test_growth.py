@@ -247,6 +247,7 @@ def test_a_cycle_that_only_a_full_collection_frees(suite, file):
             def step(self): pass
 
         def test_young():
+            gc.collect(1)  # so that no automatic collection is due, which would make it old
             Trainer(40 << 20, is_old=False)
 
         def test_breaks_it():

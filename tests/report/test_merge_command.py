@@ -153,12 +153,12 @@ def test_killed_run_fails_the_merge_by_name(suite, merge):
 
 
 def test_secret_stays_out_of_the_report_and_the_entry_still_matches(suite, merge):
-    suite.setenv("DB_PASSWORD", "postgres")
-    source = "import pytest\nKEPT = []\n@pytest.mark.parametrize('word', ['x', 'post' + 'gres'])\n"
-    suite.write(source + "def test_it(word):\n    if word[1:]: KEPT.append(open('pytest.ini'))", "postgres/test_it.py")
-    assert "postgres]" not in json.dumps(suite.guarded().report)
+    suite.setenv("DB_PASSWORD", "mariadb")
+    source = "import pytest\nKEPT = []\n@pytest.mark.parametrize('word', ['x', 'maria' + 'db'])\n"
+    suite.write(source + "def test_it(word):\n    if word[1:]: KEPT.append(open('pytest.ini'))", "mariadb/test_it.py")
+    assert "mariadb]" not in json.dumps(suite.guarded().report)
     merge("report.json", BASELINE, UPDATE)
-    assert entries(suite)[0].startswith("postgres/test_it.py::test_it[***] |")
+    assert entries(suite)[0].startswith("mariadb/test_it.py::test_it[***] |")
 
 
 def test_command_imports_neither_torch_nor_pytest(suite):
