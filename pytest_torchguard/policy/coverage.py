@@ -108,4 +108,5 @@ class Covered:
             return self._gaps.get(file) or f"{owner} was in no run, and may still exist"
         # A fixture, whose leak can depend on any of its users. Or no run had this baseline, and so none has looked
         # for the owner in the source. It is gone if all that could have been or used it has passed without it.
-        return self._gaps.get(file if file in coverage.collected else ANYONE, "")
+        # Another file may import a fixture, so its own file is not enough when a shard is known to be missing.
+        return self._gaps.get(file if file in coverage.collected and not coverage.short_of_a_leg else ANYONE, "")

@@ -121,6 +121,11 @@ def test_leg_that_skips_a_file_lacks_no_shard(project, numbers):
     assert set(project.has(*ENTRIES).merge(*linux, *mac).baseline.stale) == set(ENTRIES)
 
 
+def test_fixture_may_have_a_user_in_the_missing_shard(project):
+    first = run("p-", tests=["t.py::test_b", "u.py::test_imports_it"], shard=(1, 2))
+    assert project.has(OF_B, OF_FIXTURE).update(first) == [OF_FIXTURE]
+
+
 def test_entries_of_a_false_cache_stay_though_no_shard_has_two_of_its_tests(project):
     slot = CacheSlot(Frame("t.py", 1, "start"), "LAST", ("LAST",), "cache")
     runs = run("ppp-", leak(slot=slot)), run("---p", leak("t.py::test_c", slot=slot))
