@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -42,26 +43,28 @@ class Policy:
     def conclude(self, findings: list[Finding], *, failed_anyway: bool = False) -> list[Finding]:
         """For all findings of one check, since they add up. `failed_anyway` is whether the owner has failed already."""
         refused, check = self._refused(findings), (unmocked.getpid(), next(self._checks))
-        return [replace(self._concluded(each, refused.get(id(each)), failed_anyway), check=check) for each in findings]
+        return [self._concluded(each, refused.get(id(each)), failed_anyway, check) for each in findings]
 
-    def _concluded(self, finding: Finding, refused: Finding | None, failed_anyway: bool) -> Finding:
+    def _concluded(
+        self, finding: Finding, refused: Finding | None, failed_anyway: bool, check: tuple[int, int]
+    ) -> Finding:
         settings = self.settings
         if finding.severity in ("accepted", "note"):
-            return finding
+            return replace(finding, check=check)
+        # All fields in one go, because each copy of a finding reads the environment again for secrets.
         ruled = finding.ruled_severity or finding.severity
-        finding = replace(refused or finding, ruled_severity=ruled, failed_anyway=failed_anyway)
+        judged = functools.partial(replace, check=check, ruled_severity=ruled, failed_anyway=failed_anyway)
         if refused is None:
-            return replace(finding, severity="accepted", accepted_by="baseline", reason="in the baseline")
+            return judged(finding, severity="accepted", accepted_by="baseline", reason="in the baseline")
         if settings.update_baseline and finding.why_no_entry:
-            return finding.with_row(OF_BASELINE, finding.why_no_entry)
+            return judged(finding).with_row(OF_BASELINE, finding.why_no_entry)
         if settings.update_baseline:
-            accepted = replace(finding, severity="accepted", accepted_by="update", reason="added to the baseline")
-            return accepted.with_row(OF_BASELINE, "")
+            return judged(finding, severity="accepted", accepted_by="update", reason="added to the baseline")
         if failed_anyway:
-            return replace(finding, severity="warn").with_row(ONLY_WARNS, "it has failed for another reason")
+            return judged(refused, severity="warn").with_row(ONLY_WARNS, "it has failed for another reason")
         if settings.strict and finding.severity == "warn":
-            return replace(finding, severity="fail").with_row(FAILS_BY, settings.flag("strict"))
-        return finding
+            return judged(refused, severity="fail").with_row(FAILS_BY, settings.flag("strict"))
+        return judged(refused)
 
     def fails(self, finding: Finding) -> bool:
         return finding.severity == "fail" and not self.settings.report_only
