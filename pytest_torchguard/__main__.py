@@ -48,8 +48,10 @@ def _settings(options: argparse.Namespace, reports: Sequence[Path]) -> Settings:
         raise BadInput("--update-baseline needs --baseline=PATH.")
     taken = {report.resolve(): "one of the reports to merge" for report in reports}
     for flag, file in ("--baseline", baseline), ("--json", json), ("--html", html):
-        if file and taken.setdefault(file.resolve(), f"the file of {flag}") != f"the file of {flag}":
-            raise BadInput(f"{flag} needs a file of its own, but {file} is {taken[file.resolve()]}.")
+        if file:
+            if (real := file.resolve()) in taken:
+                raise BadInput(f"{flag} needs a file of its own, but {file} is {taken[real]}.")
+            taken[real] = f"the file of {flag}"
     return Settings(
         Path.cwd(),
         strict=options.strict,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import CaseResult, Coverage, without_group
+from pytest_torchguard.model import CaseResult, Coverage
 
 
 class CollectedTests:
@@ -63,7 +63,7 @@ class CollectedTests:
 
     def pytest_collection_finish(self) -> None:
         """No earlier, because plugins change node ids."""
-        self._coverage.tests.update((without_group(item.nodeid), "not run") for item in self._items)
+        self._coverage.tests.update((item.nodeid, "not run") for item in self._items)
         self._items, self._has_collected = [], True
 
     def coverage(self, fixtures: set[str]) -> Coverage | None:

@@ -55,10 +55,6 @@ class Entry(NamedTuple):
     def is_for_cache(self) -> bool:
         return self.detail.startswith(KEPT_BY)
 
-    @property
-    def in_project(self) -> bool:
-        return is_in_project(self.file)
-
     def has_function_of(self, owner: Owner) -> bool:
         """Whether it is for that test or fixture, though perhaps for another of its cases."""
         file, _, name = function_key(self.owner).partition("::")
@@ -90,7 +86,7 @@ class Entry(NamedTuple):
         if package in PurePath(origin.file).with_suffix("").parts and any(map(self._is_at, outer)):
             return True
         # and outward when the package is installed. An entry for anyone may also name a library's function.
-        return (self.in_project or self.owner == ANYONE) and any(map(self._is_at, inner))
+        return (is_in_project(self.file) or self.owner == ANYONE) and any(map(self._is_at, inner))
 
     def _has_slot_of(self, item: "Item") -> bool:
         slot = item.count.slot

@@ -92,7 +92,7 @@ def _amount(finding: Finding) -> tuple[int, int]:
 def _coverage(runs: Sequence[Run]) -> Coverage:
     parts = [run.coverage for run in runs if run.coverage]
     whole = combined(parts)
-    whole.shard = None
+    whole.shard = None  # workers share one, but a merge is no shard
     whole.short_of_a_leg.update(short_of_a_leg(parts))
     # A run that broke off, or that does not say what it ran, may have needed any entry.
     if all(run.complete and run.coverage for run in runs):

@@ -115,9 +115,8 @@ def summary(run: Run, settings: Settings) -> Iterator[str]:
     wanted = {id(finding) for finding in untold if not finding.failed_anyway}
     whole = {id(finding): same for same in by_object(run.findings) for finding in same if id(finding) in wanted}
     told = list({id(same): same for finding in untold if (same := whole.get(id(finding)))}.values())
-    for same in (
-        [*told, *by_object(run.notes)] if settings.verbose else told[: _GROUPS_SHOWN if run.parts else _MESSAGES_SHOWN]
-    ):
+    most = _GROUPS_SHOWN if run.parts else _MESSAGES_SHOWN
+    for same in [*told, *by_object(run.notes)] if settings.verbose else told[:most]:
         yield from (printable(same[0].owner.name), message(same[0], settings, same[1:]), "")
     yield f"torchguard: {totals(run, settings)}"
     shown = groups if settings.verbose else groups[:_GROUPS_SHOWN]
