@@ -10,7 +10,7 @@ from pytest_torchguard.model import Run, counted, printable
 from pytest_torchguard.policy.merging import merged
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.rules import BadInput
-from pytest_torchguard.policy.settings import Settings, parse_path
+from pytest_torchguard.policy.settings import Settings, check_own_files, parse_path
 from pytest_torchguard.policy.staleness import review
 from pytest_torchguard.policy.verdict import why_it_fails
 from pytest_torchguard.report.files import write_reports
@@ -46,12 +46,7 @@ def _settings(options: argparse.Namespace, reports: Sequence[Path]) -> Settings:
     baseline, json, html = path("baseline", written=options.update_baseline), path("json"), path("html")
     if options.update_baseline and not baseline:
         raise BadInput("--update-baseline needs --baseline=PATH.")
-    taken = {report.resolve(): "one of the reports to merge" for report in reports}
-    for flag, file in ("--baseline", baseline), ("--json", json), ("--html", html):
-        if file:
-            if (real := file.resolve()) in taken:
-                raise BadInput(f"{flag} needs a file of its own, but {file} is {taken[real]}.")
-            taken[real] = f"the file of {flag}"
+    check_own_files({"--baseline": baseline, "--json": json, "--html": html}, reports)
     return Settings(
         Path.cwd(),
         strict=options.strict,

@@ -2,14 +2,15 @@
 
 import itertools
 import re
-import signal
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from pytest_torchguard.masking import masked, read_environment
 
+T = TypeVar("T")
+K = TypeVar("K")
 Severity = Literal["fail", "warn", "note", "accepted"]
 Exit = Literal["clean", "bad", "unwatched"]
 #: The labels of the lines in a message that say why a finding does not fail.
@@ -21,23 +22,6 @@ _GENERAL_LIBRARIES = ("torch", "numpy", "_pytest")
 _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"  # compiled only when a run needs it
 #: GitHub obeys `::error::` after any indentation, and `##[error]` anywhere. A backslash between the groups stops that.
 _CI_COMMAND = r"(^\s*:(?=:)|##(?=\[))(.)"
-#: The statuses with which Windows ends a process, named as in ntstatus.h.
-_WINDOWS_CRASHES = {
-    0x4000_0015: "STATUS_FATAL_APP_EXIT",
-    0x8000_0003: "STATUS_BREAKPOINT",
-    0xC000_0005: "STATUS_ACCESS_VIOLATION",
-    0xC000_0006: "STATUS_IN_PAGE_ERROR",
-    0xC000_0008: "STATUS_INVALID_HANDLE",
-    0xC000_0017: "STATUS_NO_MEMORY",
-    0xC000_001D: "STATUS_ILLEGAL_INSTRUCTION",
-    0xC000_0094: "STATUS_INTEGER_DIVIDE_BY_ZERO",
-    0xC000_00FD: "STATUS_STACK_OVERFLOW",
-    0xC000_013A: "STATUS_CONTROL_C_EXIT",
-    0xC000_0374: "STATUS_HEAP_CORRUPTION",
-    0xC000_0409: "abort() or STATUS_STACK_BUFFER_OVERRUN",  # the C runtime reports both so
-    0xC000_0417: "STATUS_INVALID_CRUNTIME_PARAMETER",
-    0xE06D_7363: "an uncaught C++ exception",
-}
 
 
 class Frame(NamedTuple):
@@ -238,8 +222,8 @@ class Ruling(NamedTuple):
         if self.action == "allow":
             return replace(ruled, accepted_by="rule", reason=self.reason or f"allowed by {self.rule}")
         if self.action == "fail" and finding.severity != "fail":
-            details = [row for row in finding.details if row[0] not in (ONLY_WARNS, ONLY_A_NOTE)]
-            return replace(ruled, details=(*details, (FAILS_BY, f"torchguard_fail = {self.rule}")))
+            failing = ruled.with_row(ONLY_WARNS, "").with_row(ONLY_A_NOTE, "")
+            return failing.with_row(FAILS_BY, f"torchguard_fail = {self.rule}")
         return ruled
 
 
@@ -437,28 +421,49 @@ class Run:
     @property
     def notes(self) -> list[Finding]:
         """The same note from many children is one, even if they belong to different tests."""
-        same: dict[object, list[Finding]] = {}
-        for note in self._notes:
-            key = (note.kind, note.subject, note.origin, note.fix) if note.of_children else id(note)
-            same.setdefault(key, []).append(note)
-        return [_as_one(notes) if notes[0].of_children else notes[0] for notes in same.values()]
+        alike = grouped(self._notes, lambda it: (it.kind, it.subject, it.origin, it.fix) if it.of_children else id(it))
+        return [_one_note(notes) if notes[0].of_children else notes[0] for notes in alike.values()]
 
 
-def _as_one(notes: list[Finding]) -> Finding:
-    first, others = notes[0], list(dict.fromkeys(note.owner.name for note in notes))[1:]
-    processes = tuple(dict.fromkeys(process for note in notes for process in note.processes))
+def in_all_children(same: list[Finding]) -> Finding:
+    """One finding in place of the same from several child processes."""
+    processes = {process for each in same for process in each.processes}
     return replace(
-        first,
-        summary=first.summary + (f" ({len(processes)} children)" if processes[1:] else ""),
-        processes=processes,
-        resources=tuple(dict.fromkeys(resource for note in notes for resource in note.resources)),
-        details=(*first.details, ("also for", first_few(others, 3, "\n"))) if others else first.details,
+        same[0],
+        processes=tuple(sorted(processes, key=lambda each: (each.rank or 0, each.pid))),
+        resources=tuple(dict.fromkeys(resource for each in same for resource in each.resources)),
+        counts=max((each.counts for each in same), key=lambda counts: sum(count.number for count in counts)),
+        of_children=True,
     )
+
+
+def _one_note(notes: list[Finding]) -> Finding:
+    note, others = in_all_children(notes), list(dict.fromkeys(each.owner.name for each in notes))[1:]
+    number = f" ({len(note.processes)} children)" if note.processes[1:] else ""
+    return replace(note, summary=note.summary + number).with_row("also for", first_few(others, 3, "\n"))
 
 
 def first_few(names: Sequence[str], most: int = 3, separator: str = ", ") -> str:
     rest = [f"and {len(names) - most} more"] if len(names) > most else []
     return separator.join([*names[:most], *rest])
+
+
+def shortened(text: str, width: int) -> str:
+    """The middle goes, because a path ends in the file's name."""
+    text = masked(text)
+    return text if len(text) <= width else f"{text[: width // 2]}...{text[-(width // 2) :]}"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """In the order in which the keys first come. Unlike `itertools.groupby`, it needs no sorted input."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def file_of(nodeid: str) -> str:
+    return nodeid.partition("::")[0]
 
 
 def without_group(nodeid: str) -> str:
@@ -490,21 +495,6 @@ def counted(number: int, noun: str) -> str:
     if noun.endswith("ry"):
         return f"{number} {noun[:-1]}ies"
     return f"{number} {noun}{'es' if noun.endswith(('s', 'ch')) else 's'}"
-
-
-def is_crash(status: int) -> bool:
-    """Whether it is a signal, which is negative, or one of Windows' exception codes. `exit(-1)` is neither."""
-    return status < 0 or 0x8000_0000 <= status < 0xF000_0000 or status in _WINDOWS_CRASHES
-
-
-def ending(status: int) -> str:
-    """How a process ended, in words."""
-    if not is_crash(status):
-        return f"ended with status {status}"
-    if status > 0:
-        return f"died of {_WINDOWS_CRASHES.get(status, 'an exception')} (0x{status:08X})"
-    names = {int(number): number.name for number in signal.Signals}
-    return f"died of {names.get(-status, f'signal {-status}')}"
 
 
 def error_line(text: str) -> str:

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pytest_torchguard.report.json_report import parse
+from pytest_torchguard.report.stored import parse
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 WINDOWS = sys.platform == "win32"

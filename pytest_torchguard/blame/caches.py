@@ -18,7 +18,7 @@ from pytest_torchguard.blame.cache_keys import are_constant, step_text
 from pytest_torchguard.blame.groups import Group
 from pytest_torchguard.blame.holders import Holder
 from pytest_torchguard.blame.older import methods_of
-from pytest_torchguard.heap.handles import attributes, is_a
+from pytest_torchguard.heap.handles import attributes, is_a, module_file
 from pytest_torchguard.heap.paths import LRU_CACHE, Step, is_container
 from pytest_torchguard.model import CacheSlot
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, is_inside
@@ -47,7 +47,7 @@ def _on_the_path(
     if code := next(filter(None, (_filler_of(step.source) for step in steps)), None):
         frame = code.co_filename, code.co_firstlineno, code.co_name
     else:
-        file = str(attributes(sys.modules.get(holder.module)).get("__file__"))
+        file = module_file(holder.module)
         frame = next((each for each in calls if each[0] == file and "<" not in each[2]), (file, 1, "<module>"))
     return CacheSlot(
         context.sources.frames([frame])[0], starts[len(steps) - 1], starts, "cache" if is_cache else "other"

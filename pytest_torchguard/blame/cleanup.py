@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Callable
-from dataclasses import replace
 
 from pytest_torchguard.blame.check import checking
 from pytest_torchguard.blame.findings import Reported
@@ -36,26 +35,21 @@ def clean_up(scopes: Scopes, scope: OwnerScope, reported: list[Reported]) -> lis
 
 def not_undone(reported: list[Reported], reason: str) -> list[Finding]:
     """In place of `clean_up`, where that is not safe."""
-    row = "not undone", reason
-    return [
-        replace(each.finding, details=(*each.finding.details, row)) if _is_to_undo(each) else each.finding
-        for each in reported
-    ]
+    return [each.finding.with_row("not undone", reason if _is_to_undo(each) else "") for each in reported]
 
 
 class _CleanUp:
     """Releases the leaks of one owner, and then tells what came of each."""
 
-    def __init__(self, leaks: list[Reported], context: TrackerContext) -> None:
+    def __init__(self, reported: list[Reported], context: TrackerContext) -> None:
         self._context = context
-        self._leaks = list(filter(_is_to_undo, leaks))
+        self._groups = [leak.group for each in reported if _is_to_undo(each) for leak in each.leaks]
         #: What was done to each group that was still there.
         self._done: dict[Group, list[str]] = {}
         self._problems: dict[Tracked, str] = {}
 
     def release(self) -> None:
-        groups = (group for leak in self._leaks for group in leak.groups)
-        self._done |= {group: [] for group in groups if group not in self._done and self._left_of(group)}
+        self._done |= {group: [] for group in self._groups if group not in self._done and self._left_of(group)}
         # Whatever uses a file goes before that file, and state goes last, the latest change first.
         latest_first = list(reversed(self._done))
         for group in sorted(latest_first, key=lambda group: (not group.main_part.holdable, group.main_part.part_type)):
@@ -120,18 +114,19 @@ class _CleanUp:
         done: list[str] = []
         raised_by_rule = not _is_to_undo(reported) and finding.severity == "fail"
         problems = ["a rule makes it fail, but it is not proven to be a leak"] if raised_by_rule else []
-        for group in reported.groups if _is_to_undo(reported) else ():
+        for group in (leak.group for leak in reported.leaks) if _is_to_undo(reported) else ():
             left = self._left_of(group)
             problems += [self._problems.get(part, _DID_NOT_HELP) for part in left]
             if group in self._done and group.main_part not in left:
                 done += self._done[group] or ["it ended as another leak was undone"]
-        lines = {"undone": _summed_up(done), "not undone": "\n".join(dict.fromkeys(problems))}
-        return replace(finding, details=(*finding.details, *((label, text) for label, text in lines.items() if text)))
+        return finding.with_row("undone", _summed_up(done)).with_row("not undone", "\n".join(dict.fromkeys(problems)))
 
 
-def _is_to_undo(leak: Reported) -> bool:
+def _is_to_undo(reported: Reported) -> bool:
     """What a rule accepts is meant to stay. What is in the baseline is a leak all the same."""
-    return leak.finding.accepted_by != "rule" and (leak.is_proven or KINDS[leak.finding.kind].undoes_notes)
+    # A rule can make a note fail, and so join it to the finding of a proven leak.
+    is_proven = bool(reported.leaks) and all(leak.verdict.severity != "note" for leak in reported.leaks)
+    return reported.finding.accepted_by != "rule" and (is_proven or KINDS[reported.finding.kind].undoes_notes)
 
 
 def _summed_up(texts: list[str]) -> str:

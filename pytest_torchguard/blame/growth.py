@@ -99,5 +99,5 @@ class _Growth:
         early = [item for item in self._scope.tracked if item in from_warmup]
         for group in all_groups(early, self._context):
             if same := by_line.get((group.main_part.kind, origin(group.main_part.creation.stack))):
-                same.groups.append(group)
+                same.leaks.append(replace(same.leaks[0], group=group))
         return reported

@@ -12,7 +12,7 @@ from pytest_torchguard.heap.paths import ReferencePath, Step, follow, is_contain
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.tensors import GRAPH
 from pytest_torchguard.heap.walk import NEWEST, Match, Walk
-from pytest_torchguard.model import Frame
+from pytest_torchguard.model import Frame, grouped
 from pytest_torchguard.system.source_files import SourceFiles
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import PartType
@@ -144,9 +144,7 @@ def _chains(items: list[object], walk: Walk) -> Iterator[list[object]]:
 
 
 def _in_words(chains: Iterable[list[object]], place: list[Root]) -> list[Holder]:
-    names: dict[int, list[Root]] = collections.defaultdict(list)
-    for root in place:
-        names[id(root.value)].append(root)
+    names = grouped(place, lambda root: id(root.value))
     holders: dict[str, Holder] = {}
     for chain in itertools.islice(chains, _MOST_CHAINS):
         # Two variables that are the leak itself must both let go. One name that two modules share is only an import.

@@ -3,11 +3,21 @@
 import collections
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pytest_torchguard.blame.groups import Group, weights
-from pytest_torchguard.model import Frame, Resource, Rules, Ruling
+from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Frame, Resource, Rules, Ruling, Severity, grouped
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Composite, Description, PartType, Tracked
+
+
+class Verdict(NamedTuple):
+    """Before any rule."""
+
+    severity: Severity
+    #: Why it is less than a failure.
+    reason: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +33,27 @@ class Leak:
     ruling: Ruling | None
     #: Whether a Python object was found to hold it. None unless it needs one to count as a leak. See `proof.py`.
     held: bool | None = None
-    #: If set, it is unproven for this reason.
-    note_reason: str = ""
     #: Further lines of its message.
     details: tuple[tuple[str, str], ...] = ()
-    #: If set, it replaces the fix of its description.
+    #: What a step has found out. If set, these replace the verdict and the fix of its description, and the search.
+    judged: Verdict | None = None
     fix: str = ""
-    #: Whether it is gone by now, but only because we dropped the test's `self`.
-    was_on_self: bool = False
+    holder: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        main = self.descriptions[0]
+        if main.note_reason:
+            return Verdict("note", main.note_reason)
+        return self.judged or Verdict("warn" if main.warn_reason else "fail", main.warn_reason)
+
+    @property
+    def advice(self) -> str:
+        main = self.descriptions[0]
+        return self.fix or main.fix or KINDS[self.group.kind].advice[main.subject]
+
+    def as_note(self, reason: str, fix: str = "") -> "Leak":
+        return replace(self, judged=Verdict("note", reason), fix=fix or self.fix)
 
     @property
     def is_allowed(self) -> bool:
@@ -107,13 +130,10 @@ def without_small_totals(groups: list[Group], context: TrackerContext) -> list[G
 
 def add_up(leaks: list[Leak], context: TrackerContext, *, any_size: bool = False) -> list[Leak]:
     """Join all that has a `least_total` into one leak of each sort, the largest first. Drop it if it is too small."""
-    sorts = collections.defaultdict(list)
-    for leak in leaks:
-        if leak.group.main_part.least_total is not None:
-            sorts[_sort_of(leak.group)].append(leak)
+    to_add = (leak for leak in leaks if leak.group.main_part.least_total is not None)
     totals = [
         joined(sorted(same, key=lambda leak: -leak.descriptions[0].size), 0 if any_size else least_total)
-        for (_, least_total), same in sorts.items()
+        for (_, least_total), same in grouped(to_add, lambda leak: _sort_of(leak.group)).items()
     ]
     others = [leak for leak in leaks if leak.group.main_part.least_total is None]
     return others + [leak for leak in totals if leak.group.counts(context)]

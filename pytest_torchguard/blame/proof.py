@@ -4,7 +4,6 @@ Native code keeps descriptors, and torch keeps device memory, for reuse. Such a 
 the user's or of a library's holds it.
 """
 
-import collections
 import gc
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -17,6 +16,7 @@ from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import is_handle
 from pytest_torchguard.heap.roots import Root
 from pytest_torchguard.heap.tensors import GRAPH, address_of, all_storages
+from pytest_torchguard.model import grouped
 from pytest_torchguard.system.source_files import is_inside
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope
@@ -33,7 +33,7 @@ def prove(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list
         if leak.held is not False:
             proven.append(_unless_reused(leak, context))
         elif not leak.descriptions[0].expected_if_unheld:
-            proven.append(replace(leak, note_reason=leak.descriptions[0].unheld_reason))
+            proven.append(leak.as_note(leak.descriptions[0].unheld_reason))
     for unless in _unless_an_older_objects, _unless_an_older_threads, _unless_in_an_older_store:
         proven = unless(proven, scope, context)
     return proven
@@ -45,16 +45,17 @@ def find_their_holders(leaks: list[Leak], context: TrackerContext) -> list[Leak]
     doubtful = {leak.group: leak for leak in undecided if all(each.unheld_reason for each in leak.descriptions)}
     if not doubtful:
         return leaks
-    holders, by_holder = _holders(list(doubtful), context), collections.defaultdict(list)
-    for group, holder in holders.items():
-        by_holder[holder].append(replace(doubtful[group], held=True))
+    holders = _holders(list(doubtful), context)
+    held = (replace(doubtful[group], held=True) for group in holders)
+    by_holder = grouped(held, lambda leak: holders[leak.group])
+    unheld = (leak for group, leak in doubtful.items() if group not in holders)
     return [
         *(leak for leak in leaks if leak.group not in doubtful),
         *(
             same[0] if len(same) == 1 else replace(joined(same), details=(_WITH_ITS_GRAPH,))
             for same in by_holder.values()
         ),
-        *(replace(leak, held=False) for group, leak in doubtful.items() if group not in holders),
+        *(replace(leak, held=False, fix=leak.descriptions[0].unheld_fix) for leak in unheld),
     ]
 
 
@@ -93,19 +94,19 @@ def _places(group: Group, missing: dict[Hashable, list[Group]], context: Tracker
 def _unless_reused(leak: Leak, context: TrackerContext) -> Leak:
     """A pool is a note if a global of the library that made it holds it. A list does not count: it gains one a call."""
     group = leak.group
-    if group.composite and group.composite.type.reusable and not leak.note_reason:
+    if group.composite and group.composite.type.reusable and not leak.judged:
         place = roots.globals_of_libraries_in(group.main_part.creation.stack, context.sources)
         chain = chains_to([group], place, context).get(group)
         if chain and not any(type(link) in SEQUENCES for link in chain):
-            return replace(leak, note_reason="the library that made it keeps it for later calls", fix=_LEAVE_THE_POOL)
+            return leak.as_note("the library that made it keeps it for later calls", _LEAVE_THE_POOL)
     return leak
 
 
 def _unless_an_older_objects(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
     """It may be the one worker that the object keeps for all callers, or the test may have forgotten to stop it."""
-    running = [leak.group for leak in leaks if is_running_by_itself(leak.group) and not leak.note_reason]
+    running = [leak.group for leak in leaks if is_running_by_itself(leak.group) and not leak.judged]
     made, reason = objects_that_made(running, scope, context), "an older object has started it, in a method of its own"
-    return [replace(leak, note_reason=reason, fix=_IF_MEANT) if leak.group in made else leak for leak in leaks]
+    return [leak.as_note(reason, _IF_MEANT) if leak.group in made else leak for leak in leaks]
 
 
 def _unless_an_older_threads(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
@@ -113,20 +114,18 @@ def _unless_an_older_threads(leaks: list[Leak], scope: OwnerScope, context: Trac
     doubtful = {
         leak.group
         for leak in leaks
-        if not leak.note_reason and context.serves_anyone((creation := leak.group.main_part.creation).thread)
+        if not leak.judged and context.serves_anyone((creation := leak.group.main_part.creation).thread)
         if not any(is_inside(frame, scope.code) for frame in creation.stack)
     }
     doubtful -= chains_to(list(doubtful), roots.user_globals(context.sources), context).keys() if doubtful else set()
     reason = "a thread of an import has started it, perhaps for itself"
-    return [replace(leak, note_reason=reason) if leak.group in doubtful else leak for leak in leaks]
+    return [leak.as_note(reason) if leak.group in doubtful else leak for leak in leaks]
 
 
 def _unless_in_an_older_store(leaks: list[Leak], scope: OwnerScope, context: TrackerContext) -> list[Leak]:
     """For the files that native code has opened unseen."""
-    unseen = {
-        leak for leak in leaks if leak.group.main_part.native and not (leak.stack or leak.held or leak.note_reason)
-    }
+    unseen = {leak for leak in leaks if leak.group.main_part.native and not (leak.stack or leak.held or leak.judged)}
     if not (unseen and any_gained_a_native_object(scope, context)):
         return leaks
     reason = "an older object has gained a native object, which may hold it"
-    return [replace(leak, note_reason=reason, fix=_IF_MEANT) if leak in unseen else leak for leak in leaks]
+    return [leak.as_note(reason, _IF_MEANT) if leak in unseen else leak for leak in leaks]

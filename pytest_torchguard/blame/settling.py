@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from pytest_torchguard.blame import garbage
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.leaks import Leak, describe
+from pytest_torchguard.blame.leaks import Leak, Verdict, describe
 from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.blame.ownership import held_by
 from pytest_torchguard.blame.proof import prove
 from pytest_torchguard.blame.threads import Threads
 from pytest_torchguard.blame.tracebacks import clear_stored_tracebacks
 from pytest_torchguard.kinds import KINDS
+from pytest_torchguard.model import Severity
 from pytest_torchguard.system.unmocked import unmocked
 from pytest_torchguard.tracking.context import FULL, YOUNG, TrackerContext, full_collections
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType, Tracked
@@ -53,7 +54,7 @@ class Settling:
 
     def _drop_instance(self, leaks: list[Leak]) -> None:
         on_self = held_by([self.options.runner.instance()], [leak.group for leak in leaks], self._context)
-        self._on_self |= {_key(leak.group): replace(leak, was_on_self=True) for leak in leaks if leak.group in on_self}
+        self._on_self |= {_key(leak.group): leak for leak in leaks if leak.group in on_self}
         if on_self:
             with self._context.clock.timing():
                 self.options.runner.drop_instance()
@@ -62,7 +63,7 @@ class Settling:
         """What went only because we dropped the test's `self`."""
         still_there = {part for leak in left for part in leak.group.parts}
         gone = [leak for leak in self._on_self.values() if still_there.isdisjoint(leak.group.parts)]
-        return [leak for leak in gone if KINDS[leak.group.kind].kept_on_self]
+        return [_kept_on_self(leak, severity) for leak in gone if (severity := KINDS[leak.group.kind].kept_on_self)]
 
     def _remaining(self, leaks: list[Leak], *, anew: bool = False) -> list[Leak]:
         """What is left of them. Each is described again if a part of it has gone, or if `anew`."""
@@ -73,9 +74,7 @@ class Settling:
                 left.append(leak)
             elif group:
                 for now in describe([group], self.options.rules, self._context):
-                    left.append(
-                        replace(now, held=leak.held, note_reason=leak.note_reason, fix=leak.fix, details=leak.details)
-                    )
+                    left.append(replace(now, held=leak.held, details=leak.details, judged=leak.judged, fix=leak.fix))
         return left
 
     def _wait(self, leaks: list[Leak], seconds: float) -> tuple[list[Leak], set[Tracked]]:
@@ -128,6 +127,15 @@ class Settling:
     def _collect_generation(self, leaks: list[Leak], generation: int) -> list[Leak]:
         self._context.collect(generation)
         return self._remaining(leaks)
+
+
+def _kept_on_self(leak: Leak, severity: Severity) -> Leak:
+    return replace(
+        leak,
+        judged=Verdict(severity, "only pytest holds it" if severity == "warn" else ""),
+        fix=f"Delete the attribute in teardown_method. {leak.advice}",
+        holder="the test's `self`, which pytest keeps to the end of the run",
+    )
 
 
 def _key(group: Group) -> object:

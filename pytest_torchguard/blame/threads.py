@@ -13,7 +13,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.heap.handles import ANY_NATIVE_OBJECT, attributes
+from pytest_torchguard.heap.handles import ANY_NATIVE_OBJECT, attributes, module_file
 from pytest_torchguard.heap.roots import frames_from, locals_of
 from pytest_torchguard.heap.walk import Expander, Walk
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
@@ -143,8 +143,7 @@ class _WalkThroughCalls(Walk):
 
 
 def _is_user_or_library(sources: SourceFiles, module: str) -> bool:
-    file = attributes(sys.modules.get(module)).get("__file__")
-    return type(file) is str and sources.code_origin(file) in (CodeOrigin.USER, CodeOrigin.LIBRARY)
+    return sources.code_origin(module_file(module)) in (CodeOrigin.USER, CodeOrigin.LIBRARY)
 
 
 def _with_globals(expand: Expander, sources: SourceFiles, function: FunctionType) -> Iterable[object]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pytest_torchguard.children.descendants import Child, Launch
 from pytest_torchguard.exit.records import Outcome, ignored_errors
 from pytest_torchguard.exit.symptoms import Symptom, symptoms, unchecked_child
-from pytest_torchguard.model import ChildProcess, Finding, ProcessEnd
+from pytest_torchguard.model import ChildProcess, Finding, ProcessEnd, grouped, in_all_children
 from pytest_torchguard.system.exits import CRASH, HANG, STATUS
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
@@ -23,13 +23,13 @@ _SECONDS_TO_GIVE_UP = 0.9
 _NATIVE_WARNING = re.compile(r"^.*\[W[\d ].*$", re.MULTILINE)
 
 
-def is_crash(status: int) -> bool:
+def _has_crashed(status: int) -> bool:
     return any(status == -getattr(signal, name) for name in _CRASH_SIGNALS)
 
 
 def status_through_shell(status: int) -> int:
     """What a shell's status tells of its last command's exit: that it crashed, or else nothing bad."""
-    return next((each for each in (status, _SHELL_OFFSET - status) if is_crash(each)), 0)
+    return next((each for each in (status, _SHELL_OFFSET - status) if _has_crashed(each)), 0)
 
 
 def exit_findings(child: Child, launch: Launch, piped: str, mailbox: Mailbox, sources: SourceFiles) -> list[Finding]:
@@ -38,9 +38,9 @@ def exit_findings(child: Child, launch: Launch, piped: str, mailbox: Mailbox, so
     assert work is not None and status is not None  # noqa: PT018
     waited = child.waited_until - work.time
     given_up = child.signalled and child.left is None and waited > _SECONDS_TO_GIVE_UP
-    end = ProcessEnd(status if is_crash(status) else 0, hung=mailbox.has("hung"))
+    end = ProcessEnd(status if _has_crashed(status) else 0, hung=mailbox.has("hung"))
     # A pipe does not show where the work's own output ends, so there only native code's words count.
-    stderr = child.stderr or (piped if is_crash(status) else "\n".join(_NATIVE_WARNING.findall(piped)))
+    stderr = child.stderr or (piped if _has_crashed(status) else "\n".join(_NATIVE_WARNING.findall(piped)))
     # Under `-W error` an open file gives such an error, but the file goes with the child.
     errors = [] if child.signalled else [error for error in ignored_errors(mailbox) if error.type != "ResourceWarning"]
     outcome = Outcome(end, mailbox, work.manifest, stderr, errors)
@@ -71,19 +71,6 @@ def unchecked(launch: Launch, pid: int | None, reason: str, fix: str) -> Finding
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """The same finding in several processes is one."""
-    same: dict[object, list[Finding]] = {}
-    for finding in findings:
-        # A note that a rule accepts has the identity of one that it does not.
-        same.setdefault((finding.identity, finding.accepted_by, finding.fix), []).append(finding)
-    return list(map(_as_one, same.values()))
-
-
-def _as_one(same: list[Finding]) -> Finding:
-    processes = {process for each in same for process in each.processes}
-    return replace(
-        same[0],
-        processes=tuple(sorted(processes, key=lambda each: (each.rank or 0, each.pid))),
-        resources=tuple(dict.fromkeys(resource for each in same for resource in each.resources)),
-        counts=max((each.counts for each in same), key=lambda counts: sum(count.number for count in counts)),
-        of_children=True,
-    )
+    # A note that a rule accepts has the identity of one that it does not.
+    alike = grouped(findings, lambda finding: (finding.identity, finding.accepted_by, finding.fix))
+    return list(map(in_all_children, alike.values()))

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CauseSearch, shows
+from pytest_torchguard.exit.culprits import NAMELESS, START_UP, CulpritSearch, shows
 from pytest_torchguard.exit.records import ExitManifest, Outcome
 from pytest_torchguard.exit.replays import ExitReplays
 from pytest_torchguard.exit.symptoms import Symptom, symptoms
-from pytest_torchguard.model import SESSION, Finding, Owner, counted, function_key, printable, under_rules
+from pytest_torchguard.model import SESSION, Finding, Owner, counted, file_of, function_key, under_rules
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.replay.replayer import CannotReplay, Replayer, Runner
@@ -37,11 +37,11 @@ class ExitBlame:
         """`no_replays` says why no test may be replayed. It is empty if tests may."""
         self._policy = policy
         self._outcomes = outcomes
-        self._say: Callable[[str], None] = lambda line: say(printable(line))
         self._no_replays = no_replays
         self._sources = SourceFiles(str(info.settings.root))
         tests = {name: test for outcome in outcomes for name, test in outcome.tests.items()}
-        self._replayer = ExitReplays(Replayer(runner, info, self._say), tests, self._sources)
+        replayer = Replayer(runner, info, say)
+        self._tell, self._replayer = replayer.tell, ExitReplays(replayer, tests, self._sources)
         #: Whether any exit was worse than slow.
         self.saw_bad_exit = False
         #: The tests whose exit was to be judged alone and could not be, each with the reason.
@@ -101,7 +101,7 @@ class ExitBlame:
             nameless = symptom.finding(SESSION, ("not named", why), suspects)
             yield from self._assumed(symptom, outcome, manifest, why) or [nameless]
         else:
-            self._say(f"torchguard: {symptom.summary}. Running tests again to find the cause.")
+            self._tell(f"{symptom.summary}. Running tests again to find the cause.")
             yield from self._search(symptom, outcome, manifest)
 
     def _fails_for_no_test(self, symptom: Symptom) -> bool:
@@ -114,7 +114,7 @@ class ExitBlame:
 
         alike = [symptom, *(symptom._replace(signature=each) for each in FATAL if symptom.fatal)]
         accepted = {owner.name for each in alike for owner in self._accepted_for(each, outcome, manifest)}
-        search = CauseSearch(symptom, outcome, manifest, self._replayer, is_excused)
+        search = CulpritSearch(symptom, outcome, manifest, self._replayer, is_excused)
         found = search.findings([test for test in outcome.tests if test in accepted])
         if not search.unchecked:
             return found
@@ -124,7 +124,7 @@ class ExitBlame:
             each for each in self._assumed(symptom, outcome, manifest, search.unchecked) if each.owner not in named
         ]
         if found or assumed:
-            self._say(f"torchguard: not checked whether only what is accepted causes it: {search.unchecked}")
+            self._tell(f"not checked whether only what is accepted causes it: {search.unchecked}")
         return found + assumed or [nameless]
 
     def _assumed(self, symptom: Symptom, outcome: Outcome, manifest: ExitManifest, why: str) -> list[Finding]:
@@ -136,7 +136,7 @@ class ExitBlame:
         named = {owner.name for _, owner in self._found}
         tests = [test for test in manifest.isolated if test in outcome.tests and test not in named]
         if tests and not self._no_replays:
-            self._say(f"torchguard: running {counted(len(tests), 'test')} again, each in a fresh interpreter.")
+            self._tell(f"running {counted(len(tests), 'test')} again, each in a fresh interpreter.")
         for test in tests:
             if not self._no_replays:
                 try:
@@ -154,7 +154,7 @@ class ExitBlame:
             self._keep(symptom, manifest, self._name_isolated(symptom, test, limit))
 
     def _name_isolated(self, symptom: Symptom, test: str, limit: float) -> Iterator[Finding]:
-        file = test.partition("::")[0]
+        file = file_of(test)
         owner, doubt = symptom.evidence.owner if symptom.evidence else Owner("test", test), ""
         if any(key == symptom.key and known.name in (file, START_UP.name) for key, known in self._found):
             return

@@ -1,13 +1,12 @@
 """Finding by replays which tests, or which files, cause one symptom. An accepted one excuses only itself."""
 
-import collections
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 
 from pytest_torchguard.exit.records import ExitManifest, Outcome
 from pytest_torchguard.exit.replays import ExitReplays, Replay
 from pytest_torchguard.exit.symptoms import Symptom
-from pytest_torchguard.model import SESSION, Finding, Owner, counted, function_key
+from pytest_torchguard.model import SESSION, Finding, Owner, counted, file_of, function_key, grouped
 from pytest_torchguard.replay.replayer import CannotReplay
 from pytest_torchguard.replay.requests import ReplayRequest
 from pytest_torchguard.replay.search import Search, some_of
@@ -24,7 +23,7 @@ _MOST_REPLAYED_ALONE = 8
 Row = tuple[str, str]
 
 
-class CauseSearch:
+class CulpritSearch:
     """Replays the tests of one process, or else collects its files, to find the cause of one symptom."""
 
     def __init__(
@@ -86,7 +85,7 @@ class CauseSearch:
 
     def _leave_out(self, names: Collection[str]) -> None:
         self._files = [file for file in self._files if file not in names]
-        self._tests = [test for test in self._tests if test not in names and test.partition("::")[0] not in names]
+        self._tests = [test for test in self._tests if test not in names and file_of(test) not in names]
 
     def _others_break(self) -> bool:
         try:
@@ -203,9 +202,7 @@ def _is_like(symptom: Symptom, other: Symptom) -> bool:
 
 
 def _by_function(tests: list[str]) -> list[list[str]]:
-    cases = collections.defaultdict(list)
-    for test in tests:
-        cases[function_key(test)].append(test)
+    cases = grouped(tests, function_key)
     return list(cases.values()) if len(cases) <= _MOST_REPLAYED_ALONE else [tests]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_torchguard.exit.records import Evidence, ExitManifest, IgnoredError, Outcome
-from pytest_torchguard.model import ONLY_A_NOTE, Count, Finding, Owner, Resource, ending, is_crash
+from pytest_torchguard.model import ONLY_A_NOTE, Count, Finding, Owner, Resource
 from pytest_torchguard.system.exits import (
     CRASH,
     DAEMON_THREAD,
@@ -16,6 +16,8 @@ from pytest_torchguard.system.exits import (
     SLOW,
     STATUS,
     Signature,
+    ending,
+    is_crash,
 )
 from pytest_torchguard.system.source_files import RawFrame, SourceFiles
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from pytest_torchguard.exit.records import FinishedRun, Outcome, when_it_ended
 from pytest_torchguard.exit.symptoms import symptoms
-from pytest_torchguard.model import BaselineReview, Fault, Finding, Run, counted, ending, printable
+from pytest_torchguard.model import BaselineReview, Fault, Finding, Run, counted, printable
 from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import BASELINE, RunInfo
 from pytest_torchguard.policy.verdict import why_it_fails
-from pytest_torchguard.report.files import write_reports
+from pytest_torchguard.report.files import amend_reports
+from pytest_torchguard.system.exits import ending
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.source_files import SourceFiles
 
@@ -54,7 +55,7 @@ class ExitVerdict:
         run.exit = "bad" if saw_bad_exit else "clean" if saw_all else "unwatched"
         run.unseen_exit = "; ".join(unseen)
         review = self._review_baseline(run, saw_all)
-        new_faults = self._write_reports(run)
+        new_faults = amend_reports(run, self._faults, settings, final=not settings.searches_order)
 
         if findings or review.stale or review.added or review.removed or new_faults or unseen:
             for line in self._lines(findings, review, new_faults, unseen, outcomes):
@@ -129,13 +130,6 @@ class ExitVerdict:
                 review = review_with_ranks(run, self._policy, ["exit"])
         run.baseline.extend(review)
         return review
-
-    def _write_reports(self, run: Run) -> dict[str, Fault]:
-        """Return the faults that are still to be printed."""
-        told = set(run.faults)
-        run.faults.update(self._faults)
-        write_reports(run, self._info.settings, final=not self._info.settings.searches_order)
-        return {check: fault for check, fault in run.faults.items() if check not in told}
 
 
 def _why_unseen(who: str, outcome: Outcome | None) -> str:

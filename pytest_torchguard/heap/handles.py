@@ -49,8 +49,21 @@ def mro_of(cls: type) -> tuple[type, ...]:
     return type.__dict__["__mro__"].__get__(cls)  # type: ignore[no-any-return]
 
 
+def module_of(cls: Any) -> str:
+    with contextlib.suppress(AttributeError):
+        if type(name := type.__dict__["__module__"].__get__(cls)) is str:
+            return name
+    return ""
+
+
 def package_of(cls: type) -> str:
-    return str(type.__dict__["__module__"].__get__(cls)).partition(".")[0]
+    return module_of(cls).partition(".")[0]
+
+
+def module_file(name: str) -> str:
+    """The file of a loaded module. Without one, a name that counts as the platform's."""
+    file = attributes(sys.modules.get(name)).get("__file__")
+    return file if type(file) is str else "<none>"
 
 
 def attributes(instance: object) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Where a search for a holder starts: the globals of modules, and the local variables of other threads."""
 
-import collections
 import contextvars
 import gc
 import inspect
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
 from pytest_torchguard.heap.tensors import instances, tensor_readers
 from pytest_torchguard.heap.walk import Walk, may_hold_something
+from pytest_torchguard.model import grouped
 from pytest_torchguard.system.source_files import CodeOrigin, RawFrame, SourceFiles
 from pytest_torchguard.system.unmocked import unmocked
 
@@ -92,11 +92,9 @@ def instances_by_class(sources: SourceFiles) -> list[list[Root]]:
     heap = gc.get_objects()
     classes: list[Any] = [root for root in user_globals(sources) if is_a(root.value, type)]
     own = [root.value for root in classes if class_attributes(root.value).get("__module__") == root.module]
-    found = collections.defaultdict(list)
-    for item in instances(heap, *own, *(cls for cls, _ in tensor_readers())):
-        name = name_of(type(item))
-        found[name].append(Root("", name, item, "native code, such as atexit's list"))
-    return list(found.values())
+    objects = instances(heap, *own, *(cls for cls, _ in tensor_readers()))
+    found = (Root("", name_of(type(item)), item, "native code, such as atexit's list") for item in objects)
+    return list(grouped(found, lambda root: root.variable).values())
 
 
 def torch_globals(sources: SourceFiles) -> list[Root]:

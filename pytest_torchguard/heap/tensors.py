@@ -70,14 +70,14 @@ def host_data(item: Any) -> tuple[int, int, bool] | None:
     return None
 
 
-def class_ids(*bases: type) -> set[int]:
+def _with_subclasses(*bases: type) -> set[int]:
     """The ids of these classes and their subclasses. Ids, because a metaclass may define `__hash__`."""
-    return {*map(id, bases), *(each for base in bases for each in class_ids(*type.__subclasses__(base)))}
+    return {*map(id, bases), *(each for base in bases for each in _with_subclasses(*type.__subclasses__(base)))}
 
 
 def instances(objects: list[Any], *bases: type) -> Iterator[Any]:
     """It picks them out of millions without running Python code for any."""
-    return itertools.compress(objects, map(class_ids(*bases).__contains__, map(id, map(type, objects))))
+    return itertools.compress(objects, map(_with_subclasses(*bases).__contains__, map(id, map(type, objects))))
 
 
 def all_storages(heap: list[object]) -> list[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_torchguard.heap.handles import objects_that_store
 from pytest_torchguard.system.backend import is_running
-from pytest_torchguard.system.unmocked import exists, unmocked
+from pytest_torchguard.system.unmocked import exists, unmocked, wait_until
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.explanations import MOST_CAUSES, Explanation, Failure
 from pytest_torchguard.tracking.kind import Kind, Tracker
@@ -152,14 +152,9 @@ class DataLoaders(Tracker):
 
     def _has_ended(self, pid: int, worker: _Worker) -> bool:
         # Let a signal take effect, or the death would fall into the next test.
-        deadline = unmocked.monotonic() + _SECONDS_TO_DIE
-        while self._running(pid):
-            if worker.stopped_by is None:
-                return False
-            if unmocked.monotonic() > deadline:
-                worker.stopped_by = None
-            unmocked.sleep(0.002)
-        return True
+        if worker.stopped_by and not wait_until(lambda: not self._running(pid), _SECONDS_TO_DIE):
+            worker.stopped_by = None
+        return not self._running(pid)
 
     def _running(self, pid: int) -> bool:
         if hasattr(unmocked, "waitid"):

@@ -11,6 +11,7 @@ from pytest_torchguard.memory.bounded import Ends, ends_of_largest, is_full
 from pytest_torchguard.memory.mappings import Mapping, Mappings
 from pytest_torchguard.memory.shares import explain
 from pytest_torchguard.memory.totals import Gain, Shares, Totals
+from pytest_torchguard.model import grouped
 
 #: In bytes. Most globals are smaller, and are not remembered.
 _SMALL = 4096
@@ -114,9 +115,7 @@ class Holders:
             released += self._release(holder, -changes[holder])
         # What one holder has let go of may have passed to another.
         recent = list(totals.risen | dict.fromkeys(released))
-        candidates = collections.defaultdict(list, {"": recent})
-        for gain in recent:
-            candidates[gain.function].append(gain)
+        candidates = collections.defaultdict(list, {"": recent} | grouped(recent, lambda gain: gain.function))
         for holder in sorted(found, key=lambda holder: (not found[holder].place.function, -changes[holder])):
             place = found[holder].place
             of_tests = (gain for gain in totals.gains.values() if gain.owner.type == "test" and gain.unexplained)

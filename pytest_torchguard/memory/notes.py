@@ -15,6 +15,7 @@ from pytest_torchguard.model import (
     counted,
     first_few,
     function_key,
+    grouped,
     in_bytes,
 )
 from pytest_torchguard.policy.settings import Settings
@@ -144,9 +145,7 @@ def _as_one(owners: list[Owner]) -> Owner:
 
 def _by(field: Callable[[Cause], str], causes: list[Cause]) -> list[list[Cause]]:
     """The largest first."""
-    groups = collections.defaultdict(list)
-    for cause in sorted(causes, key=lambda cause: -cause.size):
-        groups[field(cause)].append(cause)
+    groups = grouped(sorted(causes, key=lambda cause: -cause.size), field)
     return sorted(groups.values(), key=_size, reverse=True)
 
 

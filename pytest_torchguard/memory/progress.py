@@ -1,7 +1,6 @@
 """The records from which a killed process's memory is reported. The test that was running is seldom the cause."""
 
 import collections
-import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,8 +32,7 @@ class ProgressWriter:
 
     def _post(self, name: str, record: object) -> None:
         if self._mailbox:
-            with contextlib.suppress(OSError):  # the disk is full
-                self._mailbox.post(name, record)
+            self._mailbox.try_to_post(name, record)
 
     def post_totals(self) -> None:
         now, totals = self._counting.last, self._counting.totals

@@ -1,10 +1,9 @@
 """Which tests a holder's growth belongs to."""
 
-import collections
 from collections.abc import Iterable, Mapping
 
 from pytest_torchguard.memory.totals import Gain, Shares, Totals
-from pytest_torchguard.model import Owner
+from pytest_torchguard.model import Owner, grouped
 
 
 def explain(
@@ -15,10 +14,7 @@ def explain(
     Of the functions that have just grown, one that has filled it before comes first, and then the nearest in size.
     Between two that are about as near, the one that names the holder's `variable` wins.
     """
-    by_function = collections.defaultdict(list)
-    for gain in gains:
-        if gain.most_unexplained:
-            by_function[gain.function].append(gain)
+    by_function = grouped((gain for gain in gains if gain.most_unexplained), lambda gain: gain.function)
     before, shares = {gain.function for gain in earlier}, Shares()
 
     def distance(same: list[Gain]) -> tuple[bool, bool, bool, float]:

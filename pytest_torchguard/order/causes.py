@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from pytest_torchguard.model import Owner, counted
+from pytest_torchguard.model import Owner, counted, file_of
 from pytest_torchguard.order.endings import IS_NOT_COLLECTED, PASSES, in_words
 from pytest_torchguard.order.probes import FEWEST_BLOCKS, Probes, affordable_runs, repeats
 from pytest_torchguard.order.proof import Evidence, confirm, without
 from pytest_torchguard.order.trials import Plan, RunTrial, names_of
-from pytest_torchguard.order.victims import Victim, file_of
+from pytest_torchguard.order.victims import Victim
 from pytest_torchguard.replay.replayer import CannotReplay
 from pytest_torchguard.replay.search import MOST_CULPRITS, Search, some_of
 

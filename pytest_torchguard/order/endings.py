@@ -3,7 +3,8 @@
 import os
 import traceback
 
-from pytest_torchguard.model import ProcessEnd, TestRecord, ending
+from pytest_torchguard.model import ProcessEnd, TestRecord
+from pytest_torchguard.system.exits import ending
 from pytest_torchguard.system.faults import came_from_signal_handler
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, is_a
+from pytest_torchguard.heap.handles import attributes, is_a, module_file, module_of
 from pytest_torchguard.order.changes import (
     COMMON,
     EVERYWHERE,
@@ -26,7 +26,7 @@ from pytest_torchguard.order.changes import (
 from pytest_torchguard.order.replaced import Replacements
 from pytest_torchguard.order.snapshot import Limits, Nodes, Parts, Snapshots
 from pytest_torchguard.order.tracing import RUNNERS
-from pytest_torchguard.order.values import MISSING, Step, in_words, module_of, named, parts_of
+from pytest_torchguard.order.values import MISSING, Step, in_words, named, parts_of
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 
 _DEEPLY, _A_LITTLE, _NO_FURTHER = Limits(200_000, 12), Limits(20_000, 3), Limits(0, 0)
@@ -96,11 +96,6 @@ def _some_globals(module: ModuleType, names: Container[str]) -> Parts:
             yield from ((Step(step.text + inner.text, inner.name or step.name), each) for inner, each in members)
 
 
-def _file_of(name: str) -> str:
-    file = attributes(sys.modules.get(name)).get("__file__")
-    return file if type(file) is str else "<none>"
-
-
 class Observer:
     def __init__(self, sources: SourceFiles, test_files: Container[str], reads: Iterable[tuple[str, str]]) -> None:
         """`reads` are the globals that libraries are known to read for the victims, each as a module and a name."""
@@ -119,10 +114,10 @@ class Observer:
         self._note_new_modules()
 
     def _is_own(self, name: str) -> bool:
-        return self._sources.code_origin(_file_of(name)) is CodeOrigin.USER
+        return self._sources.code_origin(module_file(name)) is CodeOrigin.USER
 
     def _is_a_test_file(self, name: str) -> bool:
-        return self._sources.short(_file_of(name)) in self._test_files
+        return self._sources.short(module_file(name)) in self._test_files
 
     def _take(self, roots: list[_Root], limits: Limits) -> None:
         self._taken += zip(roots, self._snapshots.take([root.parts() or () for root in roots], limits), strict=True)

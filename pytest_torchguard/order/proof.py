@@ -7,10 +7,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pytest_torchguard.model import Owner
+from pytest_torchguard.model import Owner, file_of
 from pytest_torchguard.order.changes import Observations
 from pytest_torchguard.order.trials import Plan, RunTrial, names_of
-from pytest_torchguard.order.victims import Victim, file_of
+from pytest_torchguard.order.victims import Victim
 
 #: A cause is confirmed once a test that fails by chance would give such results less often than this.
 #: Four replays with the cause and four without are enough, and so are two with it after ten runs without.

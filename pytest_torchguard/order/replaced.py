@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, name_of
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, module_of, name_of
 from pytest_torchguard.order.changes import COMMON, EVERYWHERE, IF_USED, Change, Ranks
-from pytest_torchguard.order.values import MISSING, in_words, module_of, named, value_of
+from pytest_torchguard.order.values import MISSING, in_words, named, value_of
 from pytest_torchguard.system.patching import unpatched
 from pytest_torchguard.system.source_files import CodeOrigin, SourceFiles
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import is_a
+from pytest_torchguard.heap.handles import is_a, module_of
 from pytest_torchguard.heap.walk import ATOMS
-from pytest_torchguard.order.values import MISSING, UNNAMED, Step, Value, module_of, parts_of, value_of
+from pytest_torchguard.order.values import MISSING, UNNAMED, Step, Value, parts_of, value_of
 
 Parts = Iterable[tuple[Step, object]]
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from pytest_torchguard.model import Owner, ProcessEnd, TestRecord, counted
+from pytest_torchguard.model import Owner, ProcessEnd, TestRecord, counted, file_of
 from pytest_torchguard.order.changes import Observations
 from pytest_torchguard.order.endings import CRASHES, HANGS, IS_NOT_COLLECTED, ending_of, ending_of_unfinished, in_words
-from pytest_torchguard.order.victims import Victim, file_of
+from pytest_torchguard.order.victims import Victim
 from pytest_torchguard.policy.settings import RunInfo
 from pytest_torchguard.replay.replayer import Replayer, why_unfinished
 from pytest_torchguard.replay.requests import Collected, ReplayRequest

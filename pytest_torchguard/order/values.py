@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, mro_of, name_of
+from pytest_torchguard.heap.handles import attributes, class_attributes, is_a, module_of, mro_of, name_of
 from pytest_torchguard.heap.paths import LRU_CACHE
 from pytest_torchguard.heap.tensors import address_of
 from pytest_torchguard.heap.walk import ATOMS
@@ -145,13 +145,6 @@ _READERS: dict[tuple[str, str], Callable[[Any], Value]] = {
     **dict.fromkeys((("torch._C", "TensorBase"), ("torch._C", "_TensorBase")), _tensor),
     **dict.fromkeys((("torch", "dtype"), ("torch", "device")), lambda value: Value(str(value))),
 }
-
-
-def module_of(cls: Any) -> str:
-    with contextlib.suppress(AttributeError):
-        if type(name := type.__dict__["__module__"].__get__(cls)) is str:
-            return name
-    return ""
 
 
 def _any_object(item: object) -> Value:

@@ -1,10 +1,8 @@
 """After a run: explaining each victim in turn, printing the results, and adding them to the reports."""
 
-import collections
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
-from pytest_torchguard.model import Finding, ProcessEnd, Run, counted, first_few, printable, without_group
+from pytest_torchguard.model import Finding, ProcessEnd, Run, counted, first_few, grouped, printable, without_group
 from pytest_torchguard.order.causes import Cause, CauseSearch, NoCause, others_with
 from pytest_torchguard.order.notes import note_of
 from pytest_torchguard.order.trials import Trials
@@ -24,11 +22,8 @@ class OrderVerdict:
         self._info = info
         self._run = run
         self._say = say
-        self._replayer = Replayer(runner, info, self._tell)
+        self._replayer = Replayer(runner, info, say)
         self._trials = Trials(self._replayer, info)
-
-    def _tell(self, line: str) -> None:
-        self._say(printable(line))
 
     def give(self, mailbox: Mailbox, end: ProcessEnd, *, interrupted: bool) -> None:
         """`mailbox` and `end` are pytest's own."""
@@ -37,9 +32,9 @@ class OrderVerdict:
         obstacle = why_no_replays(settings, [mailbox, *mailbox.workers()], interrupted=interrupted)
         obstacle = obstacle or ("" if settings.bisect_budget else "torchguard_bisect_budget is 0")
         if settings.bisect_test and not any(settings.asks_about(victim.nodeid) for victim in victims):
-            self._tell(f"torchguard: {settings.bisect_test} was not replayed: it did not run, or a rule accepts it")
+            self._replayer.tell(f"{settings.bisect_test} was not replayed: it did not run, or a rule accepts it")
         if victims and obstacle:
-            self._tell(f"torchguard: no test was replayed to see if its result depends on order, because {obstacle}")
+            self._replayer.tell(f"no test was replayed to see if its result depends on order, because {obstacle}")
         elif victims:
             causes, reasons = self._explain(victims)
             notes = list(map(self._note, causes))
@@ -69,7 +64,7 @@ class OrderVerdict:
                 reasons[victim.nodeid] = f"was not replayed: {stopped}."
                 continue
             more = f" ({len(victims)} more to go)" if victims else ""
-            self._tell(f"torchguard: replaying {victim.nodeid}, to see if its result depends on order{more}")
+            self._replayer.tell(f"replaying {victim.nodeid}, to see if its result depends on order{more}")
             try:
                 causes.append(cause := CauseSearch(self._trials.run, victim).cause())
             except NoCause as reason:
@@ -88,16 +83,11 @@ class OrderVerdict:
         """One message for each cause, and one line for each reason."""
         settings = self._info.settings
         most = len(notes) + len(reasons) if settings.verbose else _NAMES_SHOWN
-        by_cause, by_reason = collections.defaultdict(list), collections.defaultdict(list)
-        for note in notes:
-            by_cause[note.owner, note.subject].append(note)
-        for first, *others in by_cause.values():
-            also = "likewise", first_few([note.victim for note in others], most, "\n")
-            yield from ("", message(replace(first, details=(*first.details, also)) if others else first, settings))
-        for nodeid, reason in reasons.items():
-            by_reason[reason].append(nodeid)
+        for first, *others in grouped(notes, lambda note: (note.owner, note.subject)).values():
+            also = first_few([note.victim for note in others], most, "\n")
+            yield from ("", message(first.with_row("likewise", also), settings))
         yield ""
-        for reason, nodeids in by_reason.items():
+        for reason, nodeids in grouped(reasons, reasons.__getitem__).items():
             who = f"each of {counted(len(nodeids), 'test')}" if nodeids[1:] else nodeids[0]
             yield printable(f"torchguard: {who} {reason}")
             if nodeids[1:]:

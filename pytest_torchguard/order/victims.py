@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_torchguard.model import Owner, ProcessEnd, without_group
+from pytest_torchguard.model import Owner, ProcessEnd, file_of, without_group
 from pytest_torchguard.order.endings import HANGS, IS_SKIPPED, PASSES, ending_of, ending_of_unfinished
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.system.log import Mailbox
@@ -45,10 +45,6 @@ class Victim:
 
     def in_order(self, parts: Collection[Owner]) -> list[Owner]:
         return list(filter(set(parts).__contains__, self.earlier))
-
-
-def file_of(nodeid: str) -> str:
-    return nodeid.partition("::")[0]
 
 
 def victims_in(mailbox: Mailbox, end: ProcessEnd, settings: Settings) -> Iterator[Victim]:

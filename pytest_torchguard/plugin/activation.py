@@ -1,7 +1,7 @@
 """Starting the parts that this process needs: the trackers, the guard, the results and the link to a watcher."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import pytest
@@ -12,10 +12,10 @@ from pytest_torchguard.plugin.configuration import read_settings, temporary_fold
 from pytest_torchguard.plugin.forked import ForkedGuard, ForkedTests
 from pytest_torchguard.plugin.guard import Guard
 from pytest_torchguard.plugin.marks import read_marks
+from pytest_torchguard.plugin.memory import MEMORY, MemoryWatch
 from pytest_torchguard.plugin.path_flags import check_path_flags
 from pytest_torchguard.plugin.results import Results, SessionPayload, encode
-from pytest_torchguard.plugin.starting_over import StartingOver
-from pytest_torchguard.plugin.startup import Start, runs_tests, why_unwatchable
+from pytest_torchguard.plugin.startup import Start, runs_tests
 from pytest_torchguard.plugin.states import check_state_rules, project_states, watch_states
 from pytest_torchguard.plugin.watching import WatcherLink
 from pytest_torchguard.policy.policy import Policy
@@ -38,8 +38,10 @@ def _as_usage_error(config: pytest.Config) -> Iterator[None]:
 
 
 class Activation:
-    def __init__(self, config: pytest.Config, start: Start | None, starting_over: StartingOver) -> None:
-        """`start` is None if nothing showed early on that this run would guard a test."""
+    def __init__(
+        self, config: pytest.Config, start: Start | None, environ: Mapping[str, str], loaded_late: bool
+    ) -> None:
+        """`start` is None if nothing showed early on that this run would guard a test. The others are for that case."""
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
         with _as_usage_error(config):
@@ -63,10 +65,9 @@ class Activation:
             self._collected = CollectedTests(config)
         self.starting_over = None
         if start is None:
-            obstacle = why_unwatchable(config, self._settings) or starting_over.obstacle(self._settings)
-            if StartingOver.is_asked_of_worker(config) if self._is_worker else not obstacle:
-                self.starting_over = starting_over
-            start = Start(unwatched=obstacle or "the plugin was loaded by pytest_plugins. Pass -p torchguard")
+            from pytest_torchguard.plugin.starting_over import late_start
+
+            start, self.starting_over = late_start(config, self._settings, environ, loaded_late)
         self.watcher = WatcherLink(config, self._settings, self._faults, start.mailbox, start.unwatched)
 
         reports_here = not (start.replaying or self._is_worker)
@@ -135,10 +136,24 @@ class Activation:
                 self._scopes.begin_tests()
                 self.guard = Guard(self._config, self._policy, self._scopes, self._marks, self.watcher.mailbox)
                 watch_states(self._scopes, states)
-                self.guard.watch_memory(self._config, items, self.watcher.mailbox)
+                self._watch_memory(self.guard, items)
                 self._config.pluginmanager.register(self.guard)
                 self.watcher.set_guarded_tests(self._marks)
                 self._config.pluginmanager.register(ForkedTests(self._marks, self._restart_guard))
+
+    def _watch_memory(self, guard: Guard, items: list[pytest.Item]) -> None:
+        if MEMORY not in guard.scopes.trackers:
+            return
+        with self._faults.contained(MEMORY):
+            watch = MemoryWatch
+            if any(rule.kind in (MEMORY, "*") for rule in self._settings.fail):
+                from pytest_torchguard.plugin.memory_rules import EnforcedMemory
+
+                watch = EnforcedMemory
+            guard.memory = watch(
+                self._config, self._settings, items, guard.scopes, guard.tracebacks, self.watcher.mailbox
+            )
+            self._config.pluginmanager.register(guard.memory)
 
     def _restart_guard(self) -> Guard | None:
         """In a fork that runs one test."""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_torchguard.blame.options import CheckOptions
@@ -72,9 +71,7 @@ class Checks:
         self._scopes.reopen(scope)
         findings = self.final(scope, options)
         self.close(scope)
-        return [
-            replace(each, details=(*each.details, ("left by", "an earlier try, which failed"))) for each in findings
-        ]
+        return [each.with_row("left by", "an earlier try, which failed") for each in findings]
 
     def explain(self, error: BaseException, stderr: str, *, with_leads: bool) -> list[str]:
         """Lines on the cause of a test's error, if leaks are known to cause it, and on what else may have."""

@@ -9,7 +9,14 @@ import pytest
 
 from pytest_torchguard.plugin.options import flags_given, ini_value
 from pytest_torchguard.policy.rules import BadInput, Rule, parse_rules, quoted
-from pytest_torchguard.policy.settings import Settings, parse_mebibytes, parse_path, parse_seconds, parse_switch
+from pytest_torchguard.policy.settings import (
+    Settings,
+    check_own_files,
+    parse_mebibytes,
+    parse_path,
+    parse_seconds,
+    parse_switch,
+)
 from pytest_torchguard.system.ranks import WorldRank, this_rank
 
 
@@ -48,9 +55,7 @@ def read_settings(config: pytest.Config, options: argparse.Namespace) -> Setting
         raise BadInput(f"{place('torchguard_fail')}: `order` only explains a test's result, and can't fail a run.")
     rank = this_rank()
     json, html = _of_rank(flag_path("json"), rank), _of_rank(flag_path("html"), rank)
-    paths = [path.resolve() for path in (json, html, baseline) if path]
-    if len(set(paths)) < len(paths):
-        raise BadInput("--torchguard-json, --torchguard-html and the baseline each need a file of their own.")
+    check_own_files({"the baseline": baseline, "--torchguard-json": json, "--torchguard-html": html})
     return Settings(
         root=config.rootpath,
         guard_all=switch("torchguard"),

@@ -7,6 +7,7 @@ Until then a `ReportGate` holds back the test's passed report, so that a leak ca
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ from pytest_torchguard.plugin.children import start_children
 from pytest_torchguard.plugin.fixtures import WiderFixture, WiderFixtures, code_of
 from pytest_torchguard.plugin.internals import ReportGate, watch_error_catchers, watch_expected_errors
 from pytest_torchguard.plugin.marks import read_marks, uses_leak_guard
-from pytest_torchguard.plugin.memory import MEMORY, MemoryWatch
+from pytest_torchguard.plugin.memory import MemoryWatch
 from pytest_torchguard.plugin.references import PytestReferences, SubtestParameters, Tracebacks
 from pytest_torchguard.plugin.reports import ReportWriter, add_explanation
 from pytest_torchguard.plugin.results import Payload, SessionPayload, encode
@@ -37,7 +38,6 @@ from pytest_torchguard.tracking.tracked import OwnerScope, Tracked
 
 if TYPE_CHECKING:
     from pytest_torchguard.blame.findings import Reported
-    from pytest_torchguard.plugin.memory_rules import EnforcedMemory
 
 __tracebackhide__ = True
 
@@ -100,10 +100,10 @@ class Guard:
         #: Those of the latest test that left something, in case it is run again.
         self._failed_tries: list[OwnerScope] = []
         self._interrupted = False
-        self._tracebacks = Tracebacks()
-        #: Set by `watch_memory`. The second only if a rule may make host memory fail.
-        self._memory: MemoryWatch | None = None
-        self.enforced_memory: EnforcedMemory | None = None
+        self.tracebacks = Tracebacks()
+        #: None in a fork that runs one test, whose memory ends with it.
+        self.memory: MemoryWatch | None = None
+
         self._gate = ReportGate(config)
         self._reports = ReportWriter(policy, self._faults)
         self._last_teardown = LastTeardown()
@@ -117,18 +117,6 @@ class Guard:
         share_stderr(config, scopes.context)
         watch_error_catchers(self._patches, scopes.context.error_hooks.reinstall)
         watch_expected_errors(self._patches, scopes.context.note_error)
-
-    def watch_memory(self, config: pytest.Config, items: list[pytest.Item], watcher: Mailbox | None) -> None:
-        """Not in a fork that runs one test, whose memory ends with it."""
-        if MEMORY not in self.scopes.trackers:
-            return
-        with self._faults.contained(MEMORY):
-            self._memory = MemoryWatch(config, items, self.scopes, self._tracebacks, watcher)
-            config.pluginmanager.register(self._memory)
-            if any(rule.kind in (MEMORY, "*") for rule in self.policy.settings.fail):
-                from pytest_torchguard.plugin.memory_rules import EnforcedMemory
-
-                self.enforced_memory = EnforcedMemory(self._memory, self.policy.settings)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -166,7 +154,7 @@ class Guard:
             return report
         if call.excinfo is not None:
             self.scopes.context.note_error()
-            self._tracebacks.add(call.excinfo)
+            self.tracebacks.add(call.excinfo)
         if report.outcome == "failed":
             test.failed = True
             if call.excinfo is not None and self._marks:
@@ -192,13 +180,11 @@ class Guard:
         """Check the test, write the verdict into its reports, and let them go out."""
         self._leave_scope(test)
         own: list[Finding] = []
-        if test.marks and self._memory:
-            self._memory.guarded[test.scope.owner] = test.marks
-        if test.marks and self.enforced_memory:
-            drop = self._options_for_test(test, test.marks).runner.drop
-            test.found_inside += self.enforced_memory.check(test.scope.owner, test.marks, drop)
-        if test.marks and (test.found_inside or self._checks.is_needed(test.scope)):
-            own = self._checks.final(test.scope, self._options_for_test(test, test.marks), test.found_inside)
+        if marks := test.marks:
+            options = functools.partial(self._options_for_test, test, marks)  # a clean test needs none
+            test.found_inside += self.memory.check_test(test.scope.owner, marks, options) if self.memory else ()
+            if test.found_inside or self._checks.is_needed(test.scope):
+                own = self._checks.final(test.scope, options(), test.found_inside)
         self._checks.close(test.scope)
         raised, own = [each for each in own if each.raised], self._concluded(test, own)
         while test.finished_fixtures:
@@ -257,12 +243,12 @@ class Guard:
 
     def _options_for_test(self, test: RunningTest, marks: MarkOptions) -> CheckOptions:
         wider = [*self._fixtures.definitions(), *(fixture.definition for fixture in test.finished_fixtures)]
-        return self._options_at_end(marks, PytestReferences(self._tracebacks, test.item, wider, self._subtests.values))
+        return self._options_at_end(marks, PytestReferences(self.tracebacks, test.item, wider, self._subtests.values))
 
     def _options_for_fixture(self, fixture: WiderFixture, marks: MarkOptions, test: RunningTest | None) -> CheckOptions:
         item, waiting = (test.item, test.finished_fixtures) if test else (None, [])
         others = [*self._fixtures.definitions(), *(other.definition for other in waiting if other is not fixture)]
-        return self._options_at_end(marks, PytestReferences(self._tracebacks, item, others, self._subtests.values))
+        return self._options_at_end(marks, PytestReferences(self.tracebacks, item, others, self._subtests.values))
 
     def _before_wider_teardown(self) -> None:
         """Check now, because a wider fixture's teardown may end the last test's leak by chance."""
@@ -283,8 +269,8 @@ class Guard:
 
     def _check_fixture(self, fixture: WiderFixture, test: RunningTest | None) -> None:
         if fixture.marks and not self._interrupted:
-            if self._memory:
-                self._memory.guarded[fixture.scope.owner] = fixture.marks
+            if self.memory:
+                self.memory.guarded[fixture.scope.owner] = fixture.marks
             if not fixture.failed:
                 self.fixtures_checked.add(fixture.scope.owner.name)
             if found := self._checks.final(fixture.scope, self._options_for_fixture(fixture, fixture.marks, test)):
@@ -326,5 +312,5 @@ class Guard:
 
     def session_payload(self) -> SessionPayload:
         unchecked = self.scopes.context.unchecked
-        memory = self._memory.causes() if self._memory else []
+        memory = self.memory.causes() if self.memory else []
         return SessionPayload(self._fixture_findings, dict(self._faults), unchecked, memory)

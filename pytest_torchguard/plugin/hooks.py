@@ -34,10 +34,9 @@ def _is_off(config: pytest.Config) -> bool:
 def _activate(config: pytest.Config) -> Activation:
     if _ACTIVATION not in config.stash:
         from pytest_torchguard.plugin.activation import Activation
-        from pytest_torchguard.plugin.starting_over import StartingOver
 
-        starting_over = StartingOver(config, _ENVIRON, loaded_late=_START not in config.stash)
-        config.stash[_ACTIVATION] = Activation(config, config.stash.get(_START, None), starting_over)
+        start, loaded_late = config.stash.get(_START, None), _START not in config.stash
+        config.stash[_ACTIVATION] = Activation(config, start, _ENVIRON, loaded_late)
     return config.stash[_ACTIVATION]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_torchguard.model import JUnitFile
+from pytest_torchguard.model import JUnitFile, file_of
 from pytest_torchguard.plugin.internals import last_failed_file, positional_arguments
 from pytest_torchguard.policy.settings import RunInfo, Settings
 
@@ -88,4 +88,4 @@ def _junit_file(config: pytest.Config) -> JUnitFile | None:
 
 
 def files_of(items: list[pytest.Item]) -> list[str]:
-    return list(dict.fromkeys(item.nodeid.partition("::")[0] for item in items))
+    return list(dict.fromkeys(file_of(item.nodeid) for item in items))

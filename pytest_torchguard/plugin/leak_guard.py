@@ -53,7 +53,7 @@ class _Checks:
     def __init__(self, guard: Guard, test: RunningTest, marks: MarkOptions) -> None:
         self._scopes = guard.scopes
         self._policy = guard.policy
-        self._memory = guard.enforced_memory
+        self._memory = guard.memory
         self._test = test
         self._marks = marks
         self._options = guard.options_inside_test(marks)

@@ -3,26 +3,21 @@
 from collections.abc import Callable
 
 from pytest_torchguard.blame.findings import Reported
+from pytest_torchguard.blame.options import CheckOptions
 from pytest_torchguard.heap.walk import reached
 from pytest_torchguard.memory.causes import Cause
 from pytest_torchguard.memory.notes import to_notes
 from pytest_torchguard.model import Owner, under_rules
 from pytest_torchguard.plugin.memory import MemoryWatch
-from pytest_torchguard.policy.settings import MarkOptions, Settings
+from pytest_torchguard.policy.settings import MarkOptions
 
 
-class EnforcedMemory:
-    def __init__(self, watch: MemoryWatch, settings: Settings) -> None:
-        self._watch = watch
-        self._growth = watch.growth
-        self._settings = settings
-
-    def check(self, owner: Owner, marks: MarkOptions, drop: Callable[[], None]) -> list[Reported]:
-        """For a test that has been torn down. `drop` makes pytest let go of it."""
-        return self._failing(owner, marks, self._causes(owner, drop))
+class EnforcedMemory(MemoryWatch):
+    def check_test(self, owner: Owner, marks: MarkOptions, options: Callable[[], CheckOptions]) -> list[Reported]:
+        super().check_test(owner, marks, options)
+        return self._failing(owner, marks, self._causes(owner, options().runner.drop))
 
     def begin_block(self, owner: Owner, marks: MarkOptions) -> Callable[[], list[Reported]]:
-        """Returns the check for the end of a `leak_guard.block()`."""
         before = {(cause.sort, cause.key): cause.size for cause in self._causes(owner)}
 
         def check() -> list[Reported]:
@@ -38,21 +33,21 @@ class EnforcedMemory:
         def search() -> list[Cause]:
             if not growth.has_kept_much(gain := growth.counting.totals.of(owner)):
                 return []
-            self._watch.let_go(drop)
+            self._let_go(drop)
             growth.search_in_full(gain)
             # A fixture may have a global too, and empty it in its teardown.
             holders = [holder for holder in growth.holders.known.values() if gain in holder.shares]
-            in_fixtures = reached(self._watch.of_fixtures(), [holder.handle for holder in holders])
+            in_fixtures = reached(self._of_fixtures(), [holder.handle for holder in holders])
             meant = {holder.key for holder in holders if holder.handle in in_fixtures}
             found = (each for each in (*growth.found(), *growth.not_found()) if each.key not in meant)
             return [each._replace(shares={owner: each.shares[owner]}) for each in found if owner in each.shares]
 
-        return self._watch.searching([], search)
+        return self._searching([], search)
 
     def _failing(self, owner: Owner, marks: MarkOptions, causes: list[Cause]) -> list[Reported]:
         """What no rule makes fail waits for the end of the run, as it may still be given back."""
-        notes = to_notes(causes, self._settings) if owner not in self._watch.reported else []
+        notes = to_notes(causes, self._settings) if owner not in self._reported else []
         ruled = (under_rules(note, self._settings.rules(marks.allow)) for note in notes if note.owner == owner)
-        failing = [Reported(each, [], is_proven=False) for each in ruled if each.severity == "fail"]
-        self._watch.reported.update(each.finding.owner for each in failing)
+        failing = [Reported(each, []) for each in ruled if each.severity == "fail"]
+        self._reported.update(each.finding.owner for each in failing)
         return failing

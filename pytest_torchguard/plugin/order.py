@@ -13,7 +13,7 @@ from pytest_torchguard.plugin.invocation import BEGAN
 from pytest_torchguard.plugin.progress import FAILURE, reason_and_text
 from pytest_torchguard.policy.rules import BadInput, did_you_mean, quoted
 from pytest_torchguard.policy.settings import Settings
-from pytest_torchguard.system.faults import Faults, IgnoreOSError
+from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.system.patching import Patches
 from pytest_torchguard.system.source_files import SourceFiles
@@ -48,8 +48,7 @@ class OrderRecorder:
             self._files[collector.nodeid] = None
 
     def pytest_collection_finish(self) -> None:
-        with IgnoreOSError():  # a full disk, which the watcher will notice
-            self._mailbox.post("imported", Imported(list(self._files), unmocked.time() - BEGAN))
+        self._mailbox.try_to_post("imported", Imported(list(self._files), unmocked.time() - BEGAN))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._running, self._has_timed_out = nodeid, False
@@ -57,13 +56,11 @@ class OrderRecorder:
     def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
         is_kept_to_the_end = request.scope == "session" and not hasattr(request, "param")
         if request.scope != "function" and not is_kept_to_the_end:
-            with IgnoreOSError():
-                self._mailbox.post("wider fixture", request.node.nodeid)
+            self._mailbox.try_to_post("wider fixture", request.node.nodeid)
 
     def _timeout_fires(self) -> None:
         self._has_timed_out = True
-        with IgnoreOSError():
-            self._mailbox.post(TIMED_OUT, self._running)
+        self._mailbox.try_to_post(TIMED_OUT, self._running)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # but inside the guard's, so that a leak's verdict is no failure here
     def pytest_runtest_makereport(

@@ -1,7 +1,6 @@
 """Giving the watcher this process's stacks at a stall, a timeout or SIGTERM. Without pystack it has no others."""
 
 import _thread
-import contextlib
 import faulthandler
 import os
 import signal
@@ -39,7 +38,7 @@ class OwnStacks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         if self._stall and session.items:  # xdist's controller has no items: each worker shows its own stalls
-            self._post("stall", self._stall)
+            self._mailbox.try_to_post("stall", self._stall)
             stop = _thread.allocate_lock()
             stop.acquire()
             session.config.add_cleanup(stop.release)
@@ -67,7 +66,7 @@ class OwnStacks:
         """Hold pytest-timeout back until the watcher has read the stacks: it ends what they would show."""
         if running := self._running:
             self._post_stacks(running[0])
-            self._post("timeout", True)
+            self._mailbox.try_to_post("timeout", True)
             wait_until(lambda: not self._mailbox.has("timeout"), _SECONDS_FOR_THE_WATCHER)
 
     def _post_stacks(self, test: str) -> None:
@@ -75,11 +74,7 @@ class OwnStacks:
         main_first = sorted(frames, key=lambda ident: ident != self._main_thread)
         stacks = [_stack(frames[ident]) for ident in main_first]
         frames.clear()  # it holds this call's own frame, and that cycle would keep the test's locals alive
-        self._post("own stacks", (test, stacks))
-
-    def _post(self, name: str, record: object) -> None:
-        with contextlib.suppress(OSError):
-            self._mailbox.post(name, record)
+        self._mailbox.try_to_post("own stacks", (test, stacks))
 
 
 def _stack(innermost: FrameType) -> tuple[RawFrame, ...]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_torchguard.model import file_of
 from pytest_torchguard.plugin.options import PATHS
 from pytest_torchguard.policy.rules import BadInput
 
@@ -22,7 +23,7 @@ def check_path_flags(config: pytest.Config) -> None:
     args = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *config.invocation_params.args]
     for flag, value in itertools.pairwise(args):
         if flag in flags and not config.getoption("inifilename"):
-            tests = [_absolute(here / arg.partition("::")[0]) for arg in config.getoption("file_or_dir") or ()]
+            tests = [_absolute(here / file_of(arg)) for arg in config.getoption("file_or_dir") or ()]
             tests, folder = list(filter(Path.exists, tests)), _absolute(here / value).parent
             differing = _searched(tests or [here]) ^ _searched([*tests, folder])
             moves_ini = any((each / name).is_file() for each in differing for name in _CONFIGURATIONS)

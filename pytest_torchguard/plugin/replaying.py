@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_torchguard.model import TestRecord, without_group
+from pytest_torchguard.model import TestRecord, file_of, without_group
 from pytest_torchguard.order.endings import ending_of
 from pytest_torchguard.plugin.internals import forget_instance, tear_down_to
 from pytest_torchguard.plugin.invocation import files_of
@@ -61,7 +61,7 @@ class Replaying:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._collected.uncollected[report.nodeid.partition("::")[0]] = reason_and_text(report)[0]
+            self._collected.uncollected[file_of(report.nodeid)] = reason_and_text(report)[0]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # after every plugin that shuffles or shards
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:

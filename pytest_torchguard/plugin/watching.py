@@ -77,8 +77,7 @@ class WatcherLink:
 
     def _post(self, name: str, record: object) -> None:
         if self.mailbox:
-            with contextlib.suppress(OSError):  # a full disk: `send_run` will tell
-                self.mailbox.post(name, record)
+            self.mailbox.try_to_post(name, record)
 
     def _start_log(self) -> None:
         """Not before it is known to be needed: a run in which nothing is guarded must stay as it is."""

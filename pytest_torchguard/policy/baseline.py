@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import function_key, in_bytes
+from pytest_torchguard.model import function_key, grouped, in_bytes
 from pytest_torchguard.policy.entries import (
     ANY_COUNT,
     ANYONE,
@@ -105,15 +105,12 @@ class Baseline:
 
 def _combined(lines: Iterable[tuple[Entry, _Comments]]) -> dict[Entry, _Comments]:
     """A merge may have doubled an entry. It then has the higher count, and the comments of both."""
-    by_key = collections.defaultdict(list)
-    for entry, comments in lines:
-        by_key[entry.key].append((entry, *comments))
     return {
-        max(entry for entry, _, _ in same): (
-            tuple(line for _, above, _ in same for line in above),
-            " ".join(dict.fromkeys(after for _, _, after in same if after)),
+        max(entry for entry, _ in same): (
+            tuple(line for _, (above, _) in same for line in above),
+            " ".join(dict.fromkeys(after for _, (_, after) in same if after)),
         )
-        for same in by_key.values()
+        for same in grouped(lines, lambda line: line[0].key).values()
     }
 
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
-from pytest_torchguard.model import SESSION, CaseResult, Coverage, case_key, first_few, function_key
+from pytest_torchguard.model import SESSION, CaseResult, Coverage, case_key, file_of, first_few, function_key
 from pytest_torchguard.policy.entries import ANYONE, Entry
 
 _RANK = {result: rank for rank, result in enumerate(get_args(CaseResult))}
@@ -76,12 +76,12 @@ class Covered:
         return f"{test} is in a shard that one leg lacks" if test in self._coverage.short_of_a_leg else ""
 
     def _add_gap(self, name: str, why: str) -> None:
-        for each in name, name.partition("::")[0], ANYONE:
+        for each in name, file_of(name), ANYONE:
             self._gaps.setdefault(each, why)
 
     def place_of(self, owner: str) -> tuple[list[str], int]:
         """Sorts owners as one whole run would come to them."""
-        return owner.partition("::")[0].split("/"), self._places.get(case_key(owner), len(self._places))
+        return file_of(owner).split("/"), self._places.get(case_key(owner), len(self._places))
 
     def has_seen(self, owner: str) -> bool:
         """Whether this test, case, fixture or file was there in some run."""
@@ -95,7 +95,7 @@ class Covered:
     def gap(self, entry: Entry) -> str:
         """Why the entry's owner did not run in full. Empty if it did."""
         coverage, owner = self._coverage, function_key(entry.owner)
-        file = owner.partition("::")[0]
+        file = file_of(owner)
         if coverage.left_out.get(file) == "failed":
             return f"{file} failed to collect"
         if entry.owner != owner and entry.owner in coverage.tests:

@@ -5,14 +5,15 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_torchguard.model import Coverage, function_key
-from pytest_torchguard.policy.coverage import name_in_source
-from pytest_torchguard.policy.entries import Entry, is_in_project
+from pytest_torchguard.model import Coverage
+from pytest_torchguard.policy.coverage import Covered, name_in_source
+from pytest_torchguard.policy.entries import Entry
+from pytest_torchguard.system.source_files import is_in_project
 
 
 def deleted_names(entries: Iterable[Entry], coverage: Coverage, root: Path) -> dict[str, bool]:
     """For `Coverage.deleted`. The run looks, because a merge may not have the files."""
-    seen = {*map(function_key, coverage.tests), *coverage.fixtures, *coverage.collected}
+    has_seen = Covered(coverage).has_seen
 
     def is_deleted(name: str) -> bool:
         file, *names = name.split("::")
@@ -26,7 +27,7 @@ def deleted_names(entries: Iterable[Entry], coverage: Coverage, root: Path) -> d
         missing = [
             each
             for each, parent, path in zip(names, paths, paths[1:], strict=False)
-            if parent in coverage.collected and path not in seen and path not in coverage.left_out
+            if parent in coverage.collected and not has_seen(path) and path not in coverage.left_out
         ]
         if missing in (["setUpClass"], ["setup_class"], ["setup_module"]):
             return False  # these may be inherited, or spelt in another way
@@ -35,7 +36,7 @@ def deleted_names(entries: Iterable[Entry], coverage: Coverage, root: Path) -> d
         word = re.escape(missing[0] if missing else names[-1])
         return looked_at and not re.search(rf"\b{word}\b", (root / file).read_text(errors="replace"))
 
-    return {name: is_deleted(name) for name in {*map(name_in_source, entries)} - seen}
+    return {name: is_deleted(name) for name in {*map(name_in_source, entries)} if not has_seen(name)}
 
 
 def _is_installed(file: str) -> bool:

@@ -4,12 +4,13 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import PurePath, PureWindowsPath
+from pathlib import PurePath
 from typing import NamedTuple
 from urllib.parse import quote
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.model import CacheSlot, Count, Finding, Frame, Owner, case_key, function_key
+from pytest_torchguard.system.source_files import IN_PACKAGES, OF_PLATFORM, is_in_project, portable, same_file
 
 ANYONE = "*"
 NO_FILE = "-"
@@ -18,8 +19,6 @@ KEPT_BY, THROUGH = "kept by ", "through "
 WARNING = " (warning)"
 #: Both accept any amount. An update replaces the first by a number, and leaves the user's `*` as it is.
 UNCOUNTED, ANY_COUNT = sys.maxsize, sys.maxsize - 1
-_INSTALLED, _OUTSIDE = "site-packages/", ".../"
-_PLATFORM = ("<", "stdlib/", "site-packages/torch/", "site-packages/_pytest/")
 _NEEDS_ESCAPE = re.compile(r"[%|#\x00-\x1f]|^(\s|[<=>](?=[<=>]))|\s$|\((?=(?i:warnings?)\)$)")
 
 
@@ -59,7 +58,7 @@ class Entry(NamedTuple):
         """Whether it is for that test or fixture, though perhaps for another of its cases."""
         file, _, name = function_key(self.owner).partition("::")
         its_file, _, its_name = function_key(owner.name).partition("::")
-        return self.owner == ANYONE or (name == its_name and _same_file(file, its_file))
+        return self.owner == ANYONE or (name == its_name and same_file(file, its_file))
 
     def has_owner(self, owner: Owner) -> bool:
         case = self.owner.partition("::")[2]
@@ -93,10 +92,10 @@ class Entry(NamedTuple):
         if slot is None or slot.sort == "refilled" or self.detail.removeprefix(KEPT_BY) not in slot.starts:
             return False
         # Any function of the file may be the first to use its cache.
-        return _same_file(self.file, slot.frame.file) or any(map(self._is_at, named_stack(item.finding)))
+        return same_file(self.file, slot.frame.file) or any(map(self._is_at, named_stack(item.finding)))
 
     def _is_at(self, frame: Frame) -> bool:
-        return self.function == frame.function and _same_file(self.file, frame.file)
+        return self.function == frame.function and same_file(self.file, frame.file)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +132,8 @@ class Item:
         finding, place = self.finding, (NO_FILE, self.finding.subject, "")
         if finding.origin and finding.kind != "exit":
             inner, (origin, *_) = _split_at_origin(finding)
-            libraries = [frame.file for frame in inner if not frame.file.startswith(_PLATFORM)]
-            detail = THROUGH + _package(libraries[-1]) if libraries and not origin.file.startswith(_INSTALLED) else ""
+            libraries = [frame.file for frame in inner if not frame.file.startswith(OF_PLATFORM)]
+            detail = THROUGH + _package(libraries[-1]) if libraries and not origin.file.startswith(IN_PACKAGES) else ""
             place = portable(origin.file), origin.function, detail
         return Entry(function_key(finding.owner.name), finding.kind, *place, *self.sort)
 
@@ -164,30 +163,4 @@ def _split_at_origin(finding: Finding) -> tuple[list[Frame], list[Frame]]:
 
 def _package(file: str) -> str:
     """Of a file outside the project that is not installed, only the module's own name is known."""
-    return PurePath(file.split("/")[1] if file.startswith(_INSTALLED) else file).stem
-
-
-def _is_absolute(file: str) -> bool:
-    """On any system, because the baseline may have been written on another."""
-    return bool(PureWindowsPath(file).root)
-
-
-def is_in_project(file: str) -> bool:
-    return not (file.startswith((NO_FILE, _INSTALLED, _OUTSIDE, *_PLATFORM)) or _is_absolute(file))
-
-
-def portable(file: str) -> str:
-    """Outside the project, only the end of a path is the same on another machine."""
-    return _OUTSIDE + PurePath(file).name if _is_absolute(file) else file
-
-
-def _same_file(recorded: str, seen: str) -> bool:
-    """`src/shards/io.py` is the same file as `site-packages/shards/io.py`, and as `/elsewhere/shards/io.py`."""
-    if recorded == seen:
-        return True
-    if any(file.startswith(_OUTSIDE) or _is_absolute(file) for file in (recorded, seen)):
-        return PurePath(recorded).name == PurePath(seen).name and not seen.startswith(_PLATFORM)
-    installed, source = (recorded, seen) if recorded.startswith(_INSTALLED) else (seen, recorded)
-    if not installed.startswith(_INSTALLED) or source.startswith((_INSTALLED, *_PLATFORM)):
-        return False
-    return f"/{source}".endswith(f"/{installed.removeprefix(_INSTALLED)}")
+    return PurePath(file.split("/")[1] if file.startswith(IN_PACKAGES) else file).stem

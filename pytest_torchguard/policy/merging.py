@@ -5,11 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import OF_BASELINE, Coverage, Fault, Finding, Owner, Run, counted, first_few, without_group
+from pytest_torchguard.model import (
+    OF_BASELINE,
+    Coverage,
+    Fault,
+    Finding,
+    Owner,
+    Run,
+    counted,
+    first_few,
+    grouped,
+    without_group,
+)
 from pytest_torchguard.policy.coverage import combined, uncollected
-from pytest_torchguard.policy.entries import is_in_project, portable
 from pytest_torchguard.policy.legs import short_of_a_leg
 from pytest_torchguard.policy.policy import Policy
+from pytest_torchguard.system.source_files import is_in_project, portable
 
 
 def merged(parts: Mapping[str, Run], policy: Policy) -> Run:
@@ -44,11 +55,8 @@ def _by_value(values_of: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[
 
 def _judged_again(run: Run, policy: Policy) -> Iterator[tuple[Finding, bool]]:
     """Each finding and note, and whether the run showed it."""
-    by_check = collections.defaultdict(list)
-    for finding in *run.findings, *run.repeats:
-        by_check[finding.check].append(finding)
     shown = set(map(id, run.findings))
-    for same in by_check.values():
+    for same in grouped([*run.findings, *run.repeats], lambda finding: finding.check).values():
         undecided = [_undecided(finding) if policy.baseline else finding for finding in same]
         concluded = policy.conclude(undecided, failed_anyway=any(finding.failed_anyway for finding in same))
         yield from ((new, id(old) in shown) for old, new in zip(same, concluded, strict=True))

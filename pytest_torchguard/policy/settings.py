@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,6 +122,14 @@ def parse_switch(value: object, place: str) -> bool:
     if word in ("false", "no", "off", "0"):
         return False
     raise BadInput(f"{place}: expected true or false, not {quoted(value)}")
+
+
+def check_own_files(paths: Mapping[str, Path | None], reports: Iterable[Path] = ()) -> None:
+    """`paths` are by their flags. None may be another's, or one of the `reports` that are to be merged."""
+    taken = {report.resolve(): "one of the reports to merge" for report in reports}
+    for flag, path in paths.items():
+        if path and (user := taken.setdefault(path.resolve(), own := f"the file of {flag}")) != own:
+            raise BadInput(f"{flag} needs a file of its own, but {path} is {user}.")
 
 
 def parse_path(text: str, start: Path, place: str, written: bool) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import case_key, function_key
+from pytest_torchguard.model import case_key, function_key, grouped
 from pytest_torchguard.policy.acceptance import unaccepted
 from pytest_torchguard.policy.baseline import Baseline
 from pytest_torchguard.policy.coverage import Covered
@@ -28,9 +28,7 @@ def update(
     old = {item: [entry for entry in baseline.accepting(item) if not _is_for_later_cases(entry)] for item in items}
     replaced = {entry for each in old.values() for entry in each if entry.most != ANY_COUNT and seen_whole(entry)}
     staying = {item: [entry for entry in entries if entry not in replaced] for item, entries in old.items()}
-    by_check = collections.defaultdict(list)
-    for item in items:
-        by_check[item.finding.check].append(item)
+    by_check = grouped(items, lambda item: item.finding.check)
     for_cases = (entry for entry in baseline.entries.keys() - stale if entry.owner != function_key(entry.owner))
     fresh = _FreshEntries(items, covered, set(filter(covered.gap, map(_without_id, for_cases))))
 
@@ -104,11 +102,10 @@ class _FreshEntries:
         self._passed = covered.passed
         self._with_ids = with_ids
         #: The items of all cases, by the entry that their function would get.
-        self._alike: dict[Entry, list[Item]] = collections.defaultdict(list)
+        self._alike = grouped(items, Item.owners_entry)
         #: Each worker and shard fills a cache anew. In one whole run, only the first of those tests would have.
         self._first_of_slot: dict[Entry, Item] = {}
         for item in items:
-            self._alike[item.owners_entry()].append(item)
             if item.cache:
                 self._first_of_slot.setdefault(item.entry()._replace(function=""), item)
         self._has_clean_case = functools.cache(self._any_case_is_clean)

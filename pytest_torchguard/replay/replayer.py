@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from pytest_torchguard.model import ProcessEnd, counted, ending, error_line, without_group
+from pytest_torchguard.model import ProcessEnd, counted, error_line, printable, without_group
 from pytest_torchguard.policy.settings import RunInfo, Settings
 from pytest_torchguard.replay.requests import ReplayRequest
 from pytest_torchguard.replay.restoring import Originals
+from pytest_torchguard.system.exits import ending
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 
 _OVER_BUDGET = "the search needs more than torchguard_bisect_budget"
@@ -52,6 +53,10 @@ class Replayer:
         self._count = 0
         self._seconds_left = info.settings.bisect_budget
         self._stopped = ""
+
+    def tell(self, line: str) -> None:
+        """Print one line on the search."""
+        self._say(printable(f"torchguard: {line}"))
 
     @property
     def obstacle(self) -> str:
@@ -100,7 +105,7 @@ class Replayer:
         seconds = time.monotonic() - start
         self._seconds_left -= seconds if limit is None else 0
         self._count += 1
-        self._say(f"torchguard: replay {self._count}: {what}: {answer.result} ({seconds:.1f} s)")
+        self.tell(f"replay {self._count}: {what}: {answer.result} ({seconds:.1f} s)")
         if ended.interrupted:
             self._stopped = "the replays were interrupted"
             raise CannotReplay(self._stopped)
@@ -130,7 +135,7 @@ class Replayer:
 
     def _restore(self, originals: Originals) -> None:
         if errors := originals.restore():
-            self._say(f"torchguard: could not put back {errors[0]}. The files' copies are in {originals.folder}")
+            self.tell(f"could not put back {errors[0]}. The files' copies are in {originals.folder}")
             self._stopped = f"{counted(len(errors), 'file')} could not be put back after a replay"
             raise CannotReplay(self._stopped)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_torchguard.model import file_of
 from pytest_torchguard.system.log import Mailbox
 
 
@@ -44,7 +45,7 @@ class Collected(NamedTuple):
 
     def why_not(self, nodeid: str) -> str:
         """What has happened to a test or a file that the replay was to run, and has not."""
-        if (file := nodeid.partition("::")[0]) in self.files:
+        if (file := file_of(nodeid)) in self.files:
             return "did not run"
         reasons = (reason for path, reason in self.uncollected.items() if path == "." or file.startswith(path))
         return "was not collected" + next((f" ({reason})" for reason in reasons), "")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pytest_torchguard.model import Run
+from pytest_torchguard.model import Fault, Run
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.system.faults import Faults
 
@@ -17,6 +17,14 @@ def write_reports(run: Run, settings: Settings, *, final: bool = True) -> Faults
                 _write(path, run, settings, final)
             run.faults.update(faults)
     return faults
+
+
+def amend_reports(run: Run, faults: Faults, settings: Settings, *, final: bool = True) -> dict[str, Fault]:
+    """Write them again with these later faults. Returns the faults that pytest has not printed."""
+    told = set(run.faults)
+    run.faults.update(faults)
+    write_reports(run, settings, final=final)
+    return {check: fault for check, fault in run.faults.items() if check not in told}
 
 
 def _write(path: Path, run: Run, settings: Settings, final: bool) -> None:

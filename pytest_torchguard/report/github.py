@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pytest_torchguard.model import Finding, printable
-from pytest_torchguard.policy.entries import is_in_project
+from pytest_torchguard.model import Finding, file_of, printable
 from pytest_torchguard.policy.settings import Settings
+from pytest_torchguard.system.source_files import is_in_project
 
 
 def _data(text: str) -> str:
@@ -25,7 +25,7 @@ def annotation_lines(findings: Iterable[Finding], settings: Settings) -> Iterato
         if finding.severity != "fail" and not finding.victim:
             continue
         properties = {}
-        file, line = finding.origin[:2] if finding.origin else (finding.owner.name.partition("::")[0], 0)
+        file, line = finding.origin[:2] if finding.origin else (file_of(finding.owner.name), 0)
         path = settings.root / file
         # A merge may not have the files.
         is_file = path.is_file() or (finding.runs and is_in_project(file) and path.suffix == ".py")

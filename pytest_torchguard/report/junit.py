@@ -3,7 +3,7 @@
 import re
 import xml.etree.ElementTree as ET
 
-from pytest_torchguard.model import Finding, JUnitFile, TestRecord, without_group
+from pytest_torchguard.model import Finding, JUnitFile, TestRecord, grouped, without_group
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.report.message import headline, messages
 from pytest_torchguard.system.files import write_atomically
@@ -75,9 +75,7 @@ class _Suite:
 def amend_junit(file: JUnitFile, findings: list[Finding], tests: list[str], settings: Settings) -> None:
     """Fail the test of each finding. `tests` are all that ran, in order."""
     suite = _Suite(ET.parse(file.path).getroot(), file)
-    by_test: dict[str | None, list[Finding]] = {}
-    for finding in findings:
-        by_test.setdefault(finding.owner.name if finding.owner.type == "test" else None, []).append(finding)
+    by_test = grouped(findings, lambda finding: finding.owner.name if finding.owner.type == "test" else None)
     for test, own in by_test.items():
         case = suite.case_of(test, tests) if test else suite.add_case(None)
         suite.mark(case, "failure" if test else "error", headline(own[0]), messages(own, settings))

@@ -1,6 +1,5 @@
 """The text of one finding."""
 
-import collections
 import json
 import linecache
 import textwrap
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from pytest_torchguard.kinds import KINDS
 from pytest_torchguard.masking import masked
-from pytest_torchguard.model import OF_BASELINE, Finding, Frame, Keeper, first_few, printable
+from pytest_torchguard.model import OF_BASELINE, Finding, Frame, Keeper, first_few, grouped, printable
 from pytest_torchguard.policy.rules import narrowest_rule
 from pytest_torchguard.policy.settings import Settings
 
@@ -44,9 +43,7 @@ def source_lines(finding: Finding, root: Path) -> tuple[str, ...]:
 
 def by_object(findings: list[Finding]) -> list[list[Finding]]:
     """What one object keeps is one message. A check gives the findings about processes first, so they lead."""
-    groups: dict[object, list[Finding]] = collections.defaultdict(list)
-    for finding in findings:
-        groups[(finding.owner, finding.severity, finding.keeper) if finding.keeper else id(finding)].append(finding)
+    groups = grouped(findings, lambda each: (each.owner, each.severity, each.keeper) if each.keeper else id(each))
     return list(groups.values())
 
 

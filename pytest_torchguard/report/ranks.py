@@ -21,7 +21,8 @@ def review_with_ranks(run: Run, policy: Policy, kinds: Collection[str]) -> Basel
 def _with_other_ranks(run: Run, rank: WorldRank, policy: Policy, kinds: Collection[str]) -> Run:
     """Each rank leaves its report in a common folder. Only the last finds them all, and so has a complete run."""
     from pytest_torchguard.policy.merging import merged
-    from pytest_torchguard.report.json_report import parse, render
+    from pytest_torchguard.report.json_report import render
+    from pytest_torchguard.report.stored import parse
 
     settings = policy.settings
     question = zlib.crc32(ascii((str(settings.baseline), sorted(kinds))).encode())  # the watchers ask again, of `exit`

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from pytest_torchguard.kinds import KINDS
-from pytest_torchguard.model import Fault, Finding, Run, counted, first_few, printable
+from pytest_torchguard.model import Fault, Finding, Run, counted, first_few, grouped, printable, shortened
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.policy.verdict import only_strict
 from pytest_torchguard.report.message import by_object, message
@@ -17,9 +17,7 @@ _SUMMARY_WIDTH = 90
 
 def by_origin(findings: list[Finding]) -> list[list[Finding]]:
     """Findings that one fix would clear, failures first and then the largest group."""
-    groups: dict[object, list[Finding]] = collections.defaultdict(list)
-    for finding in findings:
-        groups[finding.severity, finding.kind, finding.cause or finding.subject].append(finding)
+    groups = grouped(findings, lambda finding: (finding.severity, finding.kind, finding.cause or finding.subject))
     return sorted(groups.values(), key=lambda group: (group[0].severity != "fail", -len(group)))
 
 
@@ -74,21 +72,13 @@ def _owners(group: list[Finding]) -> str:
 
 def _group_line(group: list[Finding]) -> str:
     first = group[0]
-    what = f" at {first.cause}" if first.cause else f": {_briefly(first)}"
+    what = f" at {first.cause}" if first.cause else f": {shortened(first.summary, _SUMMARY_WIDTH)}"
     return printable(f"{len(group):>5} {first.severity} {first.kind}{what}: {_owners(group)}")
-
-
-def _briefly(finding: Finding) -> str:
-    """Its summary. Of a long one the middle goes, because a path ends in the file's name."""
-    text, half = finding.summary, _SUMMARY_WIDTH // 2
-    return text if len(text) <= _SUMMARY_WIDTH else f"{text[:half]}...{text[-half:]}"
 
 
 def _note_lines(notes: list[Finding], settings: Settings) -> Iterator[str]:
     """At most ten lines, one for each group of notes that are alike."""
-    groups: dict[object, list[Finding]] = collections.defaultdict(list)
-    for note in notes:
-        groups[note.kind, note.subject].append(note)
+    groups = grouped(notes, lambda note: (note.kind, note.subject))
     largest_first = sorted(groups.values(), key=lambda group: (-sum(note.size for note in group), -len(group)))
     shown = largest_first if settings.verbose else largest_first[: _GROUPS_SHOWN - 1]
     for group in shown:

@@ -1,9 +1,28 @@
-"""The ways in which an interpreter's exit goes wrong, each with its explanation and its fix."""
+"""The ways in which an interpreter's exit goes wrong, each with its explanation and its fix, and its status."""
 
+import signal
 import sys
 from typing import NamedTuple
 
 from pytest_torchguard.model import Severity
+
+#: The statuses with which Windows ends a process, named as in ntstatus.h.
+_WINDOWS_CRASHES = {
+    0x4000_0015: "STATUS_FATAL_APP_EXIT",
+    0x8000_0003: "STATUS_BREAKPOINT",
+    0xC000_0005: "STATUS_ACCESS_VIOLATION",
+    0xC000_0006: "STATUS_IN_PAGE_ERROR",
+    0xC000_0008: "STATUS_INVALID_HANDLE",
+    0xC000_0017: "STATUS_NO_MEMORY",
+    0xC000_001D: "STATUS_ILLEGAL_INSTRUCTION",
+    0xC000_0094: "STATUS_INTEGER_DIVIDE_BY_ZERO",
+    0xC000_00FD: "STATUS_STACK_OVERFLOW",
+    0xC000_013A: "STATUS_CONTROL_C_EXIT",
+    0xC000_0374: "STATUS_HEAP_CORRUPTION",
+    0xC000_0409: "abort() or STATUS_STACK_BUFFER_OVERRUN",  # the C runtime reports both so
+    0xC000_0417: "STATUS_INVALID_CRUNTIME_PARAMETER",
+    0xE06D_7363: "an uncaught C++ exception",
+}
 
 
 class Signature(NamedTuple):
@@ -68,3 +87,18 @@ SLOW = Signature(
 SIGNATURES = DRIVER, PRODUCER, DAEMON_THREAD, CRASH, STATUS, HANG, IGNORED, SLOW
 #: One race at exit can show as any of these.
 FATAL = DRIVER, DAEMON_THREAD, CRASH, HANG
+
+
+def is_crash(status: int) -> bool:
+    """Whether it is a signal, which is negative, or one of Windows' exception codes. `exit(-1)` is neither."""
+    return status < 0 or 0x8000_0000 <= status < 0xF000_0000 or status in _WINDOWS_CRASHES
+
+
+def ending(status: int) -> str:
+    """How a process ended, in words."""
+    if not is_crash(status):
+        return f"ended with status {status}"
+    if status > 0:
+        return f"died of {_WINDOWS_CRASHES.get(status, 'an exception')} (0x{status:08X})"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"died of {names.get(-status, f'signal {-status}')}"

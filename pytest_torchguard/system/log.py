@@ -175,6 +175,11 @@ class Mailbox:
     def post(self, name: str, record: object) -> None:
         self.log(name).append(record)
 
+    def try_to_post(self, name: str, record: object) -> None:
+        """For a record that must fail no test. If the disk is full, `is_whole` tells of the loss."""
+        with IgnoreOSError():
+            self.post(name, record)
+
     def read(self, name: str) -> list[Any]:
         return self.log(name).unread()
 

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath, PureWindowsPath
 from types import CodeType
 
 from pytest_torchguard.model import Frame
@@ -14,6 +15,9 @@ RawFrame = tuple[str, int, str]
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _FRAMEWORKS = ("torch/", "_pytest/", "pluggy/")
+#: How the names from `SourceFiles.short` and `portable` begin, for a file that is not the project's.
+IN_PACKAGES, _OUTSIDE = "site-packages/", ".../"
+OF_PLATFORM = ("<", "stdlib/", *(IN_PACKAGES + each for each in _FRAMEWORKS))
 
 
 def is_inside(frame: RawFrame, code: CodeType | None) -> bool:
@@ -66,7 +70,7 @@ class SourceFiles:
         return CodeOrigin.PLATFORM if file.startswith("<") else CodeOrigin.LIBRARY, file
 
     def _classify_installed(self, site: str, inside: str) -> tuple[CodeOrigin, str]:
-        short = f"site-packages/{inside}"
+        short = IN_PACKAGES + inside
         if inside.startswith(_FRAMEWORKS):
             return CodeOrigin.PLATFORM, short
         if self._own and (source := self._own.source_of(site, inside)):
@@ -95,3 +99,29 @@ class SourceFiles:
 
     def origin(self, stack: Sequence[RawFrame]) -> Frame | None:
         return self.innermost(stack, CodeOrigin.USER) or self.innermost(stack, CodeOrigin.LIBRARY)
+
+
+def _is_absolute(file: str) -> bool:
+    """On any system, because the baseline may have been written on another."""
+    return bool(PureWindowsPath(file).root)
+
+
+def is_in_project(file: str) -> bool:
+    return not (file.startswith((IN_PACKAGES, _OUTSIDE, *OF_PLATFORM)) or _is_absolute(file))
+
+
+def portable(file: str) -> str:
+    """Outside the project, only the end of a path is the same on another machine."""
+    return _OUTSIDE + PurePath(file).name if _is_absolute(file) else file
+
+
+def same_file(recorded: str, seen: str) -> bool:
+    """`src/shards/io.py` is the same file as `site-packages/shards/io.py`, and as `/elsewhere/shards/io.py`."""
+    if recorded == seen:
+        return True
+    if any(file.startswith(_OUTSIDE) or _is_absolute(file) for file in (recorded, seen)):
+        return PurePath(recorded).name == PurePath(seen).name and not seen.startswith(OF_PLATFORM)
+    installed, source = (recorded, seen) if recorded.startswith(IN_PACKAGES) else (seen, recorded)
+    if not installed.startswith(IN_PACKAGES) or source.startswith((IN_PACKAGES, *OF_PLATFORM)):
+        return False
+    return f"/{source}".endswith(f"/{installed.removeprefix(IN_PACKAGES)}")

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from pytest_torchguard.model import counted, in_bytes
+from pytest_torchguard.model import counted, grouped, in_bytes
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Tracked
 
@@ -48,9 +48,7 @@ class Failure:
 
     def biggest_owners(self, kinds: tuple[str, ...], noun: str, *, by_size: bool = False) -> Iterator[str]:
         """A line for each of the owners that hold the most of these kinds."""
-        holdings: dict[str, list[Tracked]] = collections.defaultdict(list)
-        for item in self._context.alive(item for item in self._known if item.kind in kinds):
-            holdings[self.owner_of(item)].append(item)
+        holdings = grouped(self._context.alive(item for item in self._known if item.kind in kinds), self.owner_of)
 
         def size(items: list[Tracked]) -> int:
             return sum(item.describe().size for item in items) if by_size else 0

@@ -19,17 +19,16 @@ from pytest_torchguard.model import (
     TestRecord,
     case_key,
     counted,
-    ending,
-    is_crash,
     printable,
     under_rules,
 )
 from pytest_torchguard.policy.settings import RunInfo, Settings
-from pytest_torchguard.report.files import write_reports
+from pytest_torchguard.report.files import amend_reports, write_reports
 from pytest_torchguard.report.github import annotation_lines
 from pytest_torchguard.report.junit import has_been_written, write_junit
 from pytest_torchguard.report.message import title, titled_messages
 from pytest_torchguard.report.summary import fault_lines, summary
+from pytest_torchguard.system.exits import ending, is_crash
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.system.source_files import SourceFiles
@@ -90,20 +89,18 @@ class CutShortReport:
             if (junit := self._our_junit or info.junit) and not has_been_written(junit):
                 _write_junit(junit, tests, is_red, how, evidence)
                 self._our_junit = junit._replace(old_mtime=junit.path.stat().st_mtime_ns)
-        summarized = self._mailbox.has("summarized")
-        told = set(run.faults if summarized else ())
-        run.faults.update(faults)
         # Not those that only a leak has failed, whose text is that leak's message.
         leaking = {finding.owner.name for finding in run.findings if finding.severity == "fail"}
         run.failures = [
             test for test in tests if test.failed_at or (test.outcome == "failed" and test.nodeid not in leaking)
         ]
         run.unchecked.add(how)
-        write_reports(run, settings, final=not settings.searches_order)
-
-        unsaid = replace(run, unchecked=run.unchecked - {how})  # the last line has that
-        lines = [] if summarized else list(_found_so_far(unsaid, tests, settings))
-        lines += fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, settings)
+        new_faults = amend_reports(run, faults, settings, final=not settings.searches_order)
+        if self._mailbox.has("summarized"):
+            lines = list(fault_lines(new_faults, settings))
+        else:
+            unsaid = replace(run, unchecked=run.unchecked - {how})  # the last line has that
+            lines = [*_found_so_far(unsaid, tests, settings), *fault_lines(run.faults, settings)]
         for line in *lines, *evidence, printable(f"torchguard: {last_line}"):
             self._say(line)
         return run

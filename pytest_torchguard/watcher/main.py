@@ -6,7 +6,7 @@ These are the names that pytest posts under in its mailbox, in the order of a ru
     root, stall          the project's folder, once stacks are wanted; the seconds after which a test has stalled
     tests                the fields of a `TestRecord`, when a test starts and when it has finished
     imported, timed out  for the search of `order/`: the files that were collected; a test that pytest-timeout ends
-    findings, faults     what has been found or switched off so far
+    findings, faults     what has been found or switched off so far; `memory/progress.py` posts the memory that is kept
     own stacks, timeout  a test that has stalled, with this process's stacks; that pytest-timeout is about to fire
     exiting children     from each guarded child whose work has ended: its pid and its mailbox
     run                  a `FinishedRun`
@@ -26,9 +26,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pytest_torchguard.exit.records import FinishedRun, Outcome
 from pytest_torchguard.exit.verdict import ExitVerdict
-from pytest_torchguard.model import Fault, Run, ending, is_crash
+from pytest_torchguard.model import Fault, Run
 from pytest_torchguard.policy.settings import RunInfo
-from pytest_torchguard.report.files import write_reports
+from pytest_torchguard.report.files import amend_reports, write_reports
+from pytest_torchguard.system.exits import ending, is_crash
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import RECORDS_LOST, Mailbox
 from pytest_torchguard.watcher.output import say
@@ -109,10 +110,7 @@ def _search_order(info: RunInfo, run: Run, outcome: Outcome, supervisor: Supervi
     faults, interrupted = Faults(), supervisor.was_interrupted or outcome.end.interrupted
     with faults.contained("order"):
         OrderVerdict(info, run, supervisor.replay, say).give(outcome.mailbox, outcome.end, interrupted=interrupted)
-    told = set(run.faults)
-    run.faults.update(faults)
-    write_reports(run, info.settings)
-    for line in fault_lines({check: fault for check, fault in run.faults.items() if check not in told}, info.settings):
+    for line in fault_lines(amend_reports(run, faults, info.settings), info.settings):
         say(line)
 
 

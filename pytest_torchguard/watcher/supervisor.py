@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from pytest_torchguard.model import ProcessEnd, is_crash
+from pytest_torchguard.model import ProcessEnd
+from pytest_torchguard.system.exits import is_crash
 from pytest_torchguard.system.log import Mailbox
 from pytest_torchguard.watcher.exiting import ChildExits, Exit, kill_trees
 from pytest_torchguard.watcher.signals import GroupSignalDetector

@@ -56,7 +56,7 @@ def _read_threads(pid: int, *, arguments: bool) -> list[list[PyFrame]]:
     try:
         from pystack.engine import get_process_threads
     except ImportError:
-        raise Unreadable("pystack is not installed: pip install 'pytest-torchguard[stacks]'") from None
+        raise Unreadable("pystack is not installed: pip install pystack") from None
     logging.disable()  # pystack logs what it then raises
     for _ in range(_ATTEMPTS):
         try:

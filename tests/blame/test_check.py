@@ -13,6 +13,7 @@ import pytest
 from pytest_torchguard import blame, children
 from pytest_torchguard.blame import holders
 from pytest_torchguard.blame.check import check, check_early, preview
+from pytest_torchguard.blame.cleanup import clean_up
 from pytest_torchguard.blame.growth import check_growth
 from pytest_torchguard.blame.options import CheckOptions, RunnerReferences
 from pytest_torchguard.blame.scopes import Scopes
@@ -334,4 +335,6 @@ def test_finding_is_unproven_if_a_rule_has_joined_a_note_to_it(scopes):
     with scopes.running(scope := OwnerScope(TEST, guarded=True)):
         leases = [Lease(tracked=each) for each in (LiveLease, Doubtful)]
     [reported] = check(scopes, scope, CheckOptions(RuleSet("", fail=(Rule("lease"),)), grace=0))
-    assert (len(reported.parts), reported.is_proven) == (len(leases), False)
+    [finding] = clean_up(scopes, scope, [reported])
+    assert len(reported.parts) == len(leases)
+    assert dict(finding.details)["not undone"] == "a rule makes it fail, but it is not proven to be a leak"

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from pytest_torchguard.model import ending
+from pytest_torchguard.system.exits import ending
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_torchguard.model import Owner
+from pytest_torchguard.model import Owner, file_of
 from pytest_torchguard.order.causes import CauseSearch, NoCause, others_with
 from pytest_torchguard.order.endings import PASSES
 from pytest_torchguard.order.trials import Trial
-from pytest_torchguard.order.victims import History, Imported, Victim, file_of
+from pytest_torchguard.order.victims import History, Imported, Victim
 from pytest_torchguard.replay.replayer import CannotReplay
 
 FAILS = "call: AssertionError"

@@ -157,7 +157,7 @@ def test_fault_in_a_reporter(suite, module, target, check):
 
 @pytest.mark.parametrize(
     ("module", "target", "check"),
-    [("blame.findings", "find_holders", "kept by"), ("plugin.reports", "messages", "messages")],
+    [("blame.kept", "find_holders", "kept by"), ("plugin.reports", "messages", "messages")],
 )
 def test_fault_in_the_wording_keeps_the_verdict(suite, module, target, check):
     result = suite.write(LEAK).write(breaking(module, target), "conftest.py").guarded()

@@ -14,7 +14,8 @@ from pytest_torchguard.policy.policy import Policy
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.policy.staleness import review
 from pytest_torchguard.policy.verdict import why_it_fails
-from pytest_torchguard.report.json_report import parse, render
+from pytest_torchguard.report.json_report import render
+from pytest_torchguard.report.stored import parse
 
 TESTS = ["t.py::test_a[0]", "t.py::test_a[1]", "t.py::test_b", "t.py::test_c"]
 OF_A, OF_CASE, OF_B, OF_FIXTURE, OF_ANYONE = ENTRIES = [

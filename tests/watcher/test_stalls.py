@@ -97,7 +97,7 @@ def test_without_pystack_pytest_shows_its_own_stack_and_names_the_extra(suite):
     stacks, status = stall(suite, launcher=["env", f"PYTHONPATH={suite.path / 'hidden'}"])
     assert status == 0
     assert "in wait_in_native_code" in stacks.pop("pytest")
-    assert "pip install 'pytest-torchguard[stacks]'" in "".join(stacks.values())
+    assert "pip install pystack" in "".join(stacks.values())
 
 
 @needs_pystack

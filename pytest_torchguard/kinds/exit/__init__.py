@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from pytest_torchguard.kinds.exit.stderr import ChildrensStderr
-from pytest_torchguard.model import ChildProcess, ending
+from pytest_torchguard.model import ChildProcess
 from pytest_torchguard.system.backend import is_running
-from pytest_torchguard.system.exits import SIGNATURES
+from pytest_torchguard.system.exits import SIGNATURES, ending
 from pytest_torchguard.system.imports import MULTIPROCESSING
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.kind import Kind, Tracker

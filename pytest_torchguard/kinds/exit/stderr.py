@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_torchguard.model import ChildProcess, ending
+from pytest_torchguard.model import ChildProcess
 from pytest_torchguard.system.backend import is_running
-from pytest_torchguard.system.exits import DAEMON_THREAD, DRIVER, PRODUCER, Signature
+from pytest_torchguard.system.exits import DAEMON_THREAD, DRIVER, PRODUCER, Signature, ending
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import UNOWNED, Creation, Description, Event
 

@@ -16,7 +16,7 @@ from typing import Any
 from pytest_torchguard.heap.handles import native_handle
 from pytest_torchguard.kinds.fd.native import NativeCalls
 from pytest_torchguard.kinds.fd.sockets import opens_a_socket
-from pytest_torchguard.system.patching import Call, forward
+from pytest_torchguard.system.patching import Call, Patches, forward
 from pytest_torchguard.system.unmocked import Identity, file_identity, unmocked
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import Creation
@@ -176,9 +176,13 @@ class Openings:
 
             return wrapper
 
-        # It opens the file at once (cpython Modules/_sqlite/connection.c). SQLAlchemy calls it by the second name.
-        self._context.patches.wrap(sqlite3, "connect", wrap_connect)
-        self._context.patches.set(sqlite3.dbapi2, "connect", sqlite3.connect)
+        patch_connect(self._context.patches, sqlite3, wrap_connect)
+
+
+def patch_connect(patches: Patches, sqlite3: Any, make_wrapper: Callable[[Call], Call]) -> None:
+    # It opens the file at once (cpython Modules/_sqlite/connection.c). SQLAlchemy calls it by the second name.
+    patches.wrap(sqlite3, "connect", make_wrapper)
+    patches.set(sqlite3.dbapi2, "connect", sqlite3.connect)
 
 
 def _close_both(fds: tuple[int, int]) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from pytest_torchguard.heap.handles import attributes, native_handle, objects_with
 from pytest_torchguard.kinds.fd.descriptor import Descriptor
+from pytest_torchguard.kinds.fd.openings import patch_connect
 from pytest_torchguard.kinds.fd.sockets import address_of, opens_a_socket
 from pytest_torchguard.system import windows
 from pytest_torchguard.system.imports import MULTIPROCESSING
@@ -177,9 +178,7 @@ class Handles(Tracker):
 
             return wrapper
 
-        # It opens the file at once (cpython Modules/_sqlite/connection.c). SQLAlchemy calls it by the second name.
-        self.context.patches.wrap(sqlite3, "connect", wrap_connect)
-        self.context.patches.set(sqlite3.dbapi2, "connect", sqlite3.connect)
+        patch_connect(self.context.patches, sqlite3, wrap_connect)
 
     def _record_database(self, connection: object, before: set[int]) -> None:
         for number in windows.handles_without_descriptor() - before:
