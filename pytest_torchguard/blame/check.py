@@ -34,7 +34,7 @@ def _find(tracked: Iterable[Tracked], of_runner: list[object], settling: Settlin
         groups = without_small_totals(group_parts(left, context), context)  # the parts of one object, together
         groups = keep_own(groups, scope, of_runner, scopes)  # an older object, a fixture or the runner may hold it
         leaks = describe(groups, options.rules, context)  # now, because a collection may take the object away
-        decided = {leak for leak in leaks if leak.is_allowed or (settling.is_over and meanwhile.started(leak))}
+        decided = {leak for leak in leaks if leak.is_allowed or (meanwhile.started(leak) and settling.is_over)}
         found += [leak for leak in leaks if leak in decided]
         found += settling.settle(add_up([leak for leak in leaks if leak not in decided], context))  # wait and collect
         left = _left_of(meanwhile.left_by_ended_threads(found), scope, options, scopes)  # as by a repeating timer

@@ -4,9 +4,10 @@ import gc
 import weakref
 
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.holders import by_exact_handle
+from pytest_torchguard.blame.holders import chains_to
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import class_attributes, each_has_one_holder, is_a, is_handle
+from pytest_torchguard.heap.walk import Walk
 from pytest_torchguard.tracking.context import YOUNG, TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope, PartType
 
@@ -25,30 +26,16 @@ def only_globals_hold(groups: list[Group], context: TrackerContext) -> bool:
         return False  # a part of the total may be garbage
     if any(group.composite and group.main_part.part_type is not PartType.PROCESS for group in groups):
         return False  # the object may have let go of the part
-    chains = _from_user_globals(groups, context)
-    if len(chains) < len(groups):
-        return False
-    links = list({id(link): link for chain in chains for link in chain[1:] or chain}.values())
-    del chains
-    return each_has_one_holder(links)
-
-
-def _from_user_globals(groups: list[Group], context: TrackerContext) -> list[list[object]]:
-    """The chains to those that are easy to find. None if the user's code has finalizers: they can name any global."""
     place = roots.user_globals(context.sources)
     if any(_sets_finalizers(root.value) for root in place):
-        return []
+        return False  # they can name any global
     # Several objects can wrap one descriptor, and only one of them closes it.
-    groups_of = {
-        key: each for key, each in by_exact_handle(groups, context).items() if not is_handle(key, "descriptor")
-    }
-    walk = roots.walk_from(place, groups_of)
-    chains: dict[Group, list[object]] = {}
-    for handle, item in walk.nearby(root.value for root in place) if groups_of else ():
-        chains |= dict.fromkeys(groups_of[handle], walk.chain_to(item))
-        if len(chains) == len(groups):
-            break
-    return list(chains.values())
+    chains = chains_to(groups, place, context, Walk.nearby, lambda handle, _: not is_handle(handle, "descriptor"))
+    if len(chains) < len(groups):
+        return False
+    links = list({id(link): link for chain in chains.values() for link in chain[1:] or chain}.values())
+    del chains, place
+    return each_has_one_holder(links)
 
 
 def _sets_finalizers(value: object) -> bool:

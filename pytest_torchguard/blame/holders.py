@@ -42,13 +42,21 @@ def by_exact_handle(groups: Iterable[Group], context: TrackerContext) -> dict[Ha
     return groups_of
 
 
-def chains_to(groups: list[Group], place: list[Root], context: TrackerContext) -> dict[Group, list[object]]:
-    """For each group that the place leads to, the objects on the way."""
+def chains_to(
+    groups: list[Group],
+    place: list[Root],
+    context: TrackerContext,
+    search: Callable[[Walk, Iterable[object]], Iterator[Match]] = Walk.matches,
+    counts: Callable[[Hashable, list[object]], bool] | None = None,
+) -> dict[Group, list[object]]:
+    """For each group that the place leads to, the objects on the way. `counts` can refuse a handle or a chain."""
     groups_of = by_exact_handle(groups, context)
     chains: dict[Group, list[object]] = {}
     walk = roots.walk_from(place, groups_of)
-    for handle, item in walk.matches(root.value for root in place) if groups_of else ():
-        chains |= {group: walk.chain_to(item) for group in groups_of[handle] if group not in chains}
+    for handle, item in search(walk, (root.value for root in place)) if groups_of else ():
+        new = [group for group in groups_of[handle] if group not in chains]
+        if new and (chain := walk.chain_to(item)) and (counts is None or counts(handle, chain)):
+            chains |= dict.fromkeys(new, chain)
         if len(chains) == len(groups):
             break
     return chains

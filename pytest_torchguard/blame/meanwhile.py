@@ -18,11 +18,11 @@ class Meanwhile:
         self._given: set[Tracked] = set()
 
     def _new(self) -> list[Tracked]:
-        self._scopes.poll()
         return [item for item in self._scope.tracked if item not in self._at_first and item not in self._given]
 
     def left_by_ended_threads(self, found: list[Leak]) -> list[Tracked]:
         """What a thread makes that is still running is left out, because that thread is the leak."""
+        self._scopes.poll()
         running, left = {part.creation for leak in found for part in leak.group.parts}, []
         for item in self._new():
             makers = set(_threads_behind(item.creation))
@@ -36,7 +36,7 @@ class Meanwhile:
         return leak.group.main_part in self._given and leak.group.main_part.part_type is PartType.THREAD
 
     def events(self, found: list[Leak]) -> list[Tracked]:
-        """Without those about an object that has its finding."""
+        """As of the last poll, and without those about an object that has its finding."""
         wholes = {leak.group.composite for leak in found} - {None}
         return [item for item in self._new() if not item.holdable and item.creation.composite not in wholes]
 

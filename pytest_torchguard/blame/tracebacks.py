@@ -6,10 +6,11 @@ import gc
 from types import FrameType, TracebackType
 
 from pytest_torchguard.blame.groups import Group
-from pytest_torchguard.blame.holders import by_exact_handle
+from pytest_torchguard.blame.holders import chains_to
 from pytest_torchguard.heap import roots
 from pytest_torchguard.heap.handles import is_a
 from pytest_torchguard.heap.tensors import instances
+from pytest_torchguard.heap.walk import Walk
 from pytest_torchguard.system.exceptions import clear_frame
 from pytest_torchguard.tracking.context import TrackerContext
 from pytest_torchguard.tracking.tracked import OwnerScope
@@ -17,7 +18,9 @@ from pytest_torchguard.tracking.tracked import OwnerScope
 
 def clear_stored_tracebacks(groups: list[Group], scope: OwnerScope, context: TrackerContext) -> bool:
     """Let go of the owner's locals in errors that it did not catch or store itself. Returns whether there were any."""
-    groups = _not_in_users_globals(groups, context)
+    # What the user's code has stored stays, unless an import did it. That spares most leaks the scan of the heap.
+    stored = set(chains_to(groups, roots.user_globals(context.sources), context, Walk.nearby, _passes_no_import))
+    groups = [group for group in groups if group not in stored]
     making = {(file, function) for group in groups for file, _, function in group.main_part.creation.stack}
     making |= {(scope.code.co_filename, scope.code.co_name)} if groups and scope.code else set()
     tracebacks = list(instances(gc.get_objects(), TracebackType)) if making else []
@@ -33,17 +36,6 @@ def clear_stored_tracebacks(groups: list[Group], scope: OwnerScope, context: Tra
     return cleared
 
 
-def _not_in_users_globals(groups: list[Group], context: TrackerContext) -> list[Group]:
-    """This spares most leaks the scan of the heap. What the user's code has stored stays, unless an import did it."""
-    groups_of, place = by_exact_handle(groups, context), roots.user_globals(context.sources)
-    walk, stored = roots.walk_from(place, groups_of), set()
-    for handle, item in walk.nearby(root.value for root in place) if groups_of else ():
-        if not any(map(_is_from_an_import, walk.chain_to(item))):
-            stored.update(groups_of[handle])
-        if len(stored) == len(groups):
-            break
-    return [group for group in groups if group not in stored]
-
-
-def _is_from_an_import(link: object) -> bool:
-    return is_a(link, ImportError) or (type(link) is FrameType and link.f_code.co_name == "<module>")
+def _passes_no_import(handle: object, chain: list[object]) -> bool:
+    frames = (link for link in chain if type(link) is FrameType)
+    return not (any(is_a(link, ImportError) for link in chain) or any(f.f_code.co_name == "<module>" for f in frames))

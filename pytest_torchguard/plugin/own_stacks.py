@@ -11,6 +11,7 @@ from types import FrameType
 import pytest
 
 from pytest_torchguard.plugin.internals import before_timeout_fires
+from pytest_torchguard.plugin.progress import ProgressLog
 from pytest_torchguard.policy.settings import Settings
 from pytest_torchguard.system.faults import Faults
 from pytest_torchguard.system.log import Mailbox
@@ -23,12 +24,13 @@ _SECONDS_FOR_THE_WATCHER = 15
 
 
 class OwnStacks:
-    def __init__(self, config: pytest.Config, mailbox: Mailbox, settings: Settings, faults: Faults) -> None:
+    def __init__(
+        self, config: pytest.Config, mailbox: Mailbox, log: ProgressLog, settings: Settings, faults: Faults
+    ) -> None:
         self._mailbox = mailbox
         self._stall = settings.stall
         self._main_thread = unmocked.get_ident()
-        #: The test that is running, and since when.
-        self._running: tuple[str, float] | None = None
+        self._log = log
         mailbox.post("root", str(settings.root))
         _dump_at_sigterm(mailbox)
         patches = Patches(faults)
@@ -44,28 +46,22 @@ class OwnStacks:
             session.config.add_cleanup(stop.release)
             _thread.start_new_thread(self._post_at_stalls, (stop,))  # `threading.enumerate()` does not list it
 
-    def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._running = nodeid, unmocked.monotonic()
-
-    def pytest_runtest_logfinish(self) -> None:
-        self._running = None
-
     def _post_at_stalls(self, stop: _thread.LockType) -> None:
         wait, posted = self._stall, None
         while not stop.acquire(timeout=min(wait, _thread.TIMEOUT_MAX)):
-            running, wait = self._running, self._stall
+            running, wait = self._log.running_test(), self._stall
             if running is None or running is posted:
                 continue
             if (left := running[1] + self._stall - unmocked.monotonic()) > 0:
                 wait = left
             else:
                 posted = running
-                self._post_stacks(running[0])
+                self._post_stacks(running[0].nodeid)
 
     def _timeout_fires(self) -> None:
         """Hold pytest-timeout back until the watcher has read the stacks: it ends what they would show."""
-        if running := self._running:
-            self._post_stacks(running[0])
+        if running := self._log.running_test():
+            self._post_stacks(running[0].nodeid)
             self._mailbox.try_to_post("timeout", True)
             wait_until(lambda: not self._mailbox.has("timeout"), _SECONDS_FOR_THE_WATCHER)
 

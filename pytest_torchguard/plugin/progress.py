@@ -22,6 +22,10 @@ class ProgressLog:
         self._running: dict[str, tuple[TestRecord, float]] = {}
         self._guarded = False
 
+    def running_test(self) -> tuple[TestRecord, float] | None:
+        """And since when. Any thread may ask."""
+        return next(reversed(list(self._running.values())), None)
+
     def guarded_test_ran(self) -> None:
         """The test whose teardown is being reported was guarded."""
         self._guarded = True

@@ -87,7 +87,8 @@ class WatcherLink:
             self._log = ProgressLog(self.mailbox)
             self._config.pluginmanager.register(self._log)
             if not self._replaying:
-                self._config.pluginmanager.register(OwnStacks(self._config, self.mailbox, self._settings, self._faults))
+                stacks = OwnStacks(self._config, self.mailbox, self._log, self._settings, self._faults)
+                self._config.pluginmanager.register(stacks)
 
     def watch_workers(self, specs: Sequence[Any]) -> None:
         if self.mailbox is None:
