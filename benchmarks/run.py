@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md and docs/comparison.md."""
+"""Print the tables of README.md here, and those on cost in docs/reference.md."""
 
 import argparse
 import functools

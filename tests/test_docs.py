@@ -10,31 +10,43 @@ from pytest_torchguard.plugin import marks, options
 from pytest_torchguard.system.exits import SIGNATURES
 
 ROOT = Path(__file__).parents[1]
+FOLDERS_WITH_PAGES = "", "docs/", "benchmarks/", "conftest_examples/", "conftest_examples/*/"
+PAGES = sorted(page for folder in FOLDERS_WITH_PAGES for page in ROOT.glob(f"{folder}*.md"))
 
 
-def first_column(page, until="\0"):
-    text = (ROOT / "docs" / page).read_text().partition(until)[0]
-    return set(re.findall(r"^\| `([\w.-]+)[^`]*`", text, re.MULTILINE))
+def section(page, title):
+    return re.search(rf"(?ms)^#+ {title}$.*?(?=^## |\Z)", (ROOT / "docs" / page).read_text())[0]
 
 
-def test_options_page_lists_the_real_options(suite):
+def first_column(text):
+    return {name for cell in re.findall(r"(?m)^\| (`.*?) \|", text) for name in re.findall(r"`([\w.-]+)[^`]*`", cell)}
+
+
+def test_reference_lists_the_real_options_and_no_page_names_another(suite):
     help_text = suite.plain("--help").output
     real = set(re.findall(r"^  (--(?:no-)?torchguard[\w-]*|torchguard\w*)", help_text, re.MULTILINE))
     assert {*options.INI_VALUES, *options.INI_RULES, "--torchguard-json"} <= real
-    assert first_column("options.md") == real | {*marks._ARGUMENTS, "fail", "warn", "note"}
+    assert first_column(section("reference.md", "Options")) == real | {*marks._ARGUMENTS}
+    named = (name for page in PAGES for name in re.findall(r"--torchguard[\w-]*|\btorchguard_\w+", page.read_text()))
+    assert set(named) <= real
 
 
-def test_kinds_page_lists_every_kind_and_check():
-    assert first_column("kinds.md") == set(KINDS)
-    text = (ROOT / "docs/kinds.md").read_text() + (ROOT / "docs/exit.md").read_text()
-    exits = [signature.name for signature in SIGNATURES]
-    assert [name for kind in KINDS.values() for name in kind.check_names() if f"`{name}`" not in text] == []
-    assert first_column("exit.md") == set(exits) == set(KINDS["exit"].check_names()) - {"unread_status"}
+def test_manual_lists_every_kind_and_check():
+    kinds, exits = section("reference.md", "Kinds"), section("exit.md", "A crash at exit")
+    assert first_column(kinds.partition("###")[0]) == set(KINDS)
+    assert [name for kind in KINDS.values() for name in kind.check_names() if f"`{name}`" not in kinds + exits] == []
+    assert first_column(exits) == {signature.name for signature in SIGNATURES}
 
 
-def test_formats_page_lists_every_json_field(suite):
+def test_reference_lists_every_json_field(suite):
     report = suite.write(LEAK).guarded().report
-    assert first_column("formats.md", until="## Baseline") == {*report, *report["findings"][0]}
+    assert first_column(section("reference.md", "JSON report")) == {*report, *report["findings"][0]}
+
+
+def test_nothing_advises_installing_the_package_by_its_name():
+    """It is not on PyPI, so that name could lead to anyone's code."""
+    files = [*PAGES, *ROOT.glob("pytest_torchguard/**/*.py"), *ROOT.glob("conftest_examples/*/.github/**/*.yml")]
+    assert [file for file in files if re.search(r"install\W+pytest.torchguard(?! @)", file.read_text())] == []
 
 
 @pytest.fixture
@@ -97,7 +109,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)}
 
 
-@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     broken = []
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):

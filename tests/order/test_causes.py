@@ -178,7 +178,7 @@ def outcomes(victim, seconds):
 
 @pytest.mark.parametrize("seconds", [0.001, 10], ids=["quick", "slow"])
 class TestChance:
-    """With -s, these print the figures that docs/order.md gives."""
+    """With -s, these print the figures that benchmarks/README.md gives."""
 
     @pytest.mark.parametrize("rate", [0.05, 0.2, 0.5])
     @pytest.mark.parametrize("each", ["run", "process"])

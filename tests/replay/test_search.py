@@ -51,7 +51,7 @@ def simulate(size, seed):
 
 @pytest.mark.parametrize(("size", "most_innocent"), [(1, 2), (2, 2), (0, 12)], ids=["one", "pair", "an import"])
 def test_crash_that_comes_7_times_in_10(size, most_innocent):
-    """With -s, this prints the figures that docs/exit.md gives."""
+    """With -s, this prints the figures that benchmarks/README.md gives."""
     right, innocent = simulate(size, seed=0)
     print(f"{right} right, {innocent} with an innocent test")
     assert right >= 450

@@ -1,4 +1,4 @@
-"""All of torch's state that is watched. To watch more, add a row here or in `process.py`, and one in docs/kinds.md."""
+"""All of torch's state that is watched. To watch more, add a row here or in `process.py`, and name it in the docs."""
 
 from typing import Any
 
