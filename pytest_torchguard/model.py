@@ -387,6 +387,8 @@ class Run:
     _notes: list[Finding] = field(default_factory=list)
     #: What a rerun or another worker has found again. Only the baseline needs them, since their counts may differ.
     repeats: list[Finding] = field(default_factory=list)
+    #: The failures that came too late for any test's report, as a total of memory does.
+    unshown: list[Finding] = field(default_factory=list)
     guarded: int = 0
     #: Checks and reports that were switched off, each with the fault that caused it.
     faults: dict[str, Fault] = field(default_factory=dict)

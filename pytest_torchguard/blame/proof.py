@@ -82,7 +82,7 @@ def _holders(groups: list[Group], context: TrackerContext) -> dict[Group, object
 
 
 def _places(group: Group, missing: dict[Hashable, list[Group]], context: TrackerContext) -> Iterator[list[Root]]:
-    """Not torch's own globals, which lead to its caches."""
+    """Not torch's own globals, which lead to its caches. None leads into a native object, such as atexit's list."""
     yield from likely_places(group, context.sources)
     # Most often no tensor has the memory at all, as with a workspace. That is far quicker to find out than the rest.
     if all(is_handle(handle, "address") for handle in missing):

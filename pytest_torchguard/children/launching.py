@@ -2,6 +2,7 @@
 
 A fork finds the config in its memory. multiprocessing's other children find the path of its file in the data that they
 start from, and a command finds that in a variable. Every command gets it, since any may start a Python.
+A bare `os.fork()`, `os.exec*()` or `os.posix_spawn()` gets none.
 """
 
 import ctypes

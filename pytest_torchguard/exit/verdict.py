@@ -150,7 +150,7 @@ def _last_line(run: Run, findings: list[Finding], failing: list[Finding]) -> str
     if failing:
         verdict = f"FAILED: {names}"
     elif run.exit == "bad":
-        verdict = f"was bad, which this run does not fail for: {names}"
+        verdict = f"was bad ({names}). The plugin fails nothing for it, but the process keeps its own status"
     elif run.exit == "unwatched":
         verdict = "was only partly checked"
     else:

@@ -215,6 +215,7 @@ def _explain_dead_worker(failure: Failure) -> Iterator[str]:
 
 def _explain_inherited_iterator(failure: Failure) -> Iterator[str]:
     yield "A forked child inherited a live DataLoader iterator, and tried to stop workers that are not its own."
+    yield "Drop the iterator before forking."
     workers = {item.creation.composite: item for item in failure.past(Tracked) if item.part_type is PartType.PROCESS}
     running = [worker for loader, worker in workers.items() if loader and loader.type is LOADER and loader.running()]
     for worker in running[:MOST_CAUSES]:

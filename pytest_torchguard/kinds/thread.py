@@ -1,4 +1,4 @@
-"""Python threads. Native thread pools never show up here."""
+"""Python threads. Those of native code are not tracked, since nothing tells them from a thread pool's."""
 
 import _thread
 import re

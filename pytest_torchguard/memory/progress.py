@@ -66,10 +66,10 @@ def causes_so_far(mailbox: Mailbox) -> Iterator[Cause]:
             if cause.sort != "held":
                 yield cause
             elif per_function[cause.function] == 1 and cases > len(cause.shares) > 1 and size > cause.size * 1.1:
-                # Its later cases have gone on in the same way. Only their number was posted.
-                yield cause._replace(
-                    shares={Owner("test", f"{cause.function}[{n}]"): size // cases for n in range(cases)}
-                )
+                # Its later cases have gone on in the same way. Only their number was posted, so these ids are made
+                # up, and must differ from those of any other process.
+                owners = (Owner("test", f"{cause.function}[{n} in {each.path}]") for n in range(cases))
+                yield cause._replace(shares=dict.fromkeys(owners, size // cases))
             elif size > cause.size / 2:
                 yield cause
 
@@ -84,8 +84,9 @@ def most_memory(mailbox: Mailbox) -> Iterator[str]:
             sizes[function] += size
             cases[function] += count
     if resident:
-        kept = f"Tests and fixtures had kept {in_bytes(sizes.total())}"
-        yield f"torchguard: {in_bytes(resident)} was in RAM, and {in_bytes(in_use)} was in use. {kept}."
+        had = f"{in_bytes(resident)} in RAM, and {in_bytes(in_use)} in use"
+        who = "the workers that did not finish" if mailbox.workers() else "pytest"
+        yield f"torchguard: {who} had {had}. Tests and fixtures there had kept {in_bytes(sizes.total())}."
     for function, size in sizes.most_common(_SHOWN):
         rate = f" ({cases[function]} cases, {in_bytes(size / cases[function])} each)" if cases[function] > 1 else ""
         if size >= max(_STEP / 4, sizes.most_common(1)[0][1] / 20):

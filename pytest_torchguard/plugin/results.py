@@ -25,7 +25,7 @@ from pytest_torchguard.policy.settings import BASELINE
 from pytest_torchguard.policy.verdict import why_it_fails
 from pytest_torchguard.report.files import write_reports
 from pytest_torchguard.report.message import titled_messages
-from pytest_torchguard.report.summary import fault_lines, strict_lines, summary
+from pytest_torchguard.report.summary import closing_lines, fault_lines, summary
 from pytest_torchguard.system.backend import open_backend
 from pytest_torchguard.system.faults import Faults
 
@@ -83,8 +83,6 @@ class Results:
         self._collected: list[Coverage] = []
         #: For each finding's identity, the checks that have found it.
         self._checks: dict[tuple[object, ...], set[object]] = {}
-        #: The failures that came too late for any test's report, as when -x ends the run inside a module.
-        self._unshown: list[Finding] = []
         self._memory: list[Cause] = []
         self._interrupted = self._loop_ended = False
         self._last_finished = ""
@@ -110,7 +108,7 @@ class Results:
 
     def _add_session(self, payload: SessionPayload) -> None:
         self._faults.update(payload.faults)
-        self._unshown += filter(self._policy.fails, self._add_findings(payload.findings))
+        self._run.unshown += filter(self._policy.fails, self._add_findings(payload.findings))
         self._run.unchecked |= payload.unchecked
         self._memory += payload.memory
         self._collected += [payload.coverage] if payload.coverage else []
@@ -208,7 +206,7 @@ class Results:
             from pytest_torchguard.memory.notes import to_notes
 
             ruled = [under_rules(note, self._settings.rules()) for note in to_notes(self._memory, self._settings)]
-            self._unshown += filter(self._policy.fails, self._add_findings(self._policy.conclude(ruled)))
+            self._run.unshown += filter(self._policy.fails, self._add_findings(self._policy.conclude(ruled)))
 
     def _ran_every_test(self, session: pytest.Session) -> bool:
         if self._config.getoption("setuponly", False):
@@ -231,7 +229,7 @@ class Results:
         else:
             terminalreporter.write_sep("=", "torchguard")
             with self._faults.contained("the summary"):
-                lines += [*titled_messages(self._unshown, self._settings), *summary(run, self._settings)]
+                lines += [*titled_messages(run.unshown, self._settings), *summary(run, self._settings)]
             with self._faults.contained("annotations"):
                 lines += self._annotations() if run.findings else ()
             lines += fault_lines(run.faults, self._settings)
@@ -247,5 +245,5 @@ class Results:
     def pytest_unconfigure(self) -> None:
         """After pytest's last line. If there is a watcher, the last line is that process's."""
         if not self._watcher.mailbox and (terminal := self._config.pluginmanager.get_plugin("terminalreporter")):
-            for line in strict_lines(self._run, self._settings):
+            for line in closing_lines(self._run, self._settings):
                 terminal.write_line(line)

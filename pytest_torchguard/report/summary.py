@@ -120,7 +120,10 @@ def summary(run: Run, settings: Settings) -> Iterator[str]:
         yield from review_lines(run.baseline, settings, with_unconfirmed=bool(run.parts))
 
 
-def strict_lines(run: Run, settings: Settings) -> Iterator[str]:
+def closing_lines(run: Run, settings: Settings) -> Iterator[str]:
     """For the very end of the output, since pytest's own last line may say that all tests passed."""
+    if run.unshown:
+        leaks = counted(len(run.unshown), "leak")
+        yield printable(f"torchguard: this run fails for {leaks} that no test's result shows: {_owners(run.unshown)}")
     if reasons := list(only_strict(run, settings)):
         yield printable(f"torchguard: {settings.flag('strict')} fails this run for {', '.join(reasons)}")

@@ -109,7 +109,10 @@ class Patches:
         setattr(target, name, value)
 
     def wrap(self, target: Any, name: str, make_wrapper: Callable[[Call], Call]) -> None:
-        """Replace a function or method, if this platform and version have it."""
+        """Replace a function or method, if this platform and version have it.
+
+        pytest hides the wrapper's frame. A traceback that is formatted by hand, as a pool's is, shows it.
+        """
         original = getattr(target, name, None)
         if original is None or hasattr(original, "assert_called"):  # a guarded fork may have inherited a test's mock
             return

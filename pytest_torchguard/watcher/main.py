@@ -94,10 +94,10 @@ def _report(outcome: Outcome, supervisor: Supervisor, cut_short: Callable[[], Cu
         status = ExitVerdict(info, finished, supervisor.replay, say).give(outcome, outcome.manifest.status)
     if run and info.settings.searches_order:
         _search_order(info, run, outcome, supervisor)
-    if run and status and info.settings.strict:
-        from pytest_torchguard.report.summary import strict_lines
+    if run and status and (info.settings.strict or run.unshown):
+        from pytest_torchguard.report.summary import closing_lines
 
-        for line in strict_lines(run, info.settings):
+        for line in closing_lines(run, info.settings):
             say(line)
     return status
 

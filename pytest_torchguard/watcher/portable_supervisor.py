@@ -37,7 +37,8 @@ class PortableSupervisor(Supervisor):
         return pid
 
     def _handle(self, number: int, frame: object) -> None:
-        self._received.append(self._receive(number, by_tests=False))  # the system does not tell who has sent it
+        # The system does not tell who has sent it, so one that a test sends to its own group counts as the user's.
+        self._received.append(self._receive(number, by_tests=False))
 
     def replay(self, command: Sequence[str], mailbox: Mailbox, env: Mapping[str, str], limit: float) -> ProcessEnd:
         with open(mailbox.file("output"), "ab") as output:

@@ -25,7 +25,7 @@ class Child:
         self._while_it_runs.enter_context(run_if_killed("kill", "-9", str(self.process.pid)))
 
     def finish(self) -> None:
-        """Call it once the process has ended. If it ran apart, what it has left running is killed."""
+        """Call it once the process has ended. If it ran apart, what is left in its session is killed."""
         self._while_it_runs.close()
         if self._apart:
             kill_trees(_in_session(self.process.pid))

@@ -72,7 +72,10 @@ def _read_threads(pid: int, *, arguments: bool) -> list[list[PyFrame]]:
 
 @contextlib.contextmanager
 def _memory_limit() -> Iterator[None]:
-    """An object that is freed while pystack reads it can seem to be of any size, and pystack allocates that much."""
+    """An object that is freed while pystack reads it can seem to be of any size, and pystack allocates that much.
+
+    pystack 1.7 can't read a free-threaded Python within this limit.
+    """
     import resource  # Windows has none
 
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)

@@ -430,3 +430,33 @@ def test_a_kill_leaves_the_tests_that_grew_and_the_timeline(suite, args):
     (worker,) = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["workers"].values()
     assert len(worker["tests"]) == len(worker["reserved"]["memory"]) == 80
     assert worker["levels"]["memory"][-1] - worker["levels"]["memory"][0] > 35 << 20
+
+
+@pytest.mark.parametrize("watcher", ["-otorchguard_exit_timeout=60", "-otorchguard_exit_timeout=0"])
+def test_last_line_says_that_a_total_fails_a_run_whose_tests_all_pass(suite, watcher):
+    suite.ini(f"{LOW}\ntorchguard_fail = memory:object").write("""
+        import pytest
+        KEPT = []
+
+        @pytest.mark.parametrize("n", range(40))
+        def test_keeps(n): KEPT.append(b"x" * 2**20)
+    """)
+    result = suite.guarded(watcher)
+    why = "torchguard: this run fails for 1 leak that no test's result shows: test_it.py::test_keeps"
+    assert "40 passed" in result.output
+    assert (result.status, result.output.splitlines()[-1]) == (1, why)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_cases_of_a_killed_worker_and_of_another_are_all_counted(suite):
+    suite.ini(LOW).write("""
+        import os, pytest, signal
+        KEPT = []
+
+        @pytest.mark.parametrize("n", range(120))
+        def test_keeps(n): KEPT.append(b"x" * 2**20)
+
+        def test_running(): os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    (note,) = suite.guarded("-p", "xdist", "-n2").notes
+    assert int(re.search(r"(\d+) tests", note["summary"])[1]) == pytest.approx(120, abs=10)

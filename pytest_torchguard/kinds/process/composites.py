@@ -50,6 +50,8 @@ PROCESS = CompositeType(
 )
 
 COMPOSITES = (
+    # If its own thread is the last to drop it, that thread deadlocks and the workers stay. So a Pool that is dropped
+    # without `terminate()` leaks now and then, also without the plugin.
     CompositeType(
         "pool",
         "Pool",

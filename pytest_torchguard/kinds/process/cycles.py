@@ -85,7 +85,8 @@ class Cycles:
         # code: a signal that came during a collection would raise in it, and Ctrl-C or a timeout would be ignored.
         self._phases = collections.OrderedDict.fromkeys(("start", "stop"))
         self._callback: Any = self._phases.move_to_end
-        # Nothing else tells a call of it from an automatic collection (cpython Modules/gcmodule.c).
+        # Nothing else tells a call of it from an automatic collection (cpython Modules/gcmodule.c). So one that
+        # was bound earlier, as by `from gc import collect` in a conftest, is taken for an automatic one.
         context.patches.wrap(gc, "collect", self._wrap_collect)
         context.processes.process_ended.add("process", self._ended)
         context.cleanups.callback(self._stop_listening)

@@ -1,6 +1,7 @@
 """Shared tensors, named segments and semaphores, and anonymous shared mappings.
 
-Only this process's own calls count. A listing of /dev/shm would show other xdist workers' files.
+Only this process's own calls count. A listing of /dev/shm would show other xdist workers' files, and nothing
+tells an anonymous mapping of native code from an allocator's.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """The first code that runs in a replay, and in each Python that the replay starts. PYTHONPATH leads them here.
 
-Any Python may come here, so the syntax is plain.
+Any Python may come here, so the syntax is plain. What one before 3.10 changes is not put back.
 """
 
 import os
