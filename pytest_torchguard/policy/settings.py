@@ -125,11 +125,13 @@ def parse_switch(value: object, place: str) -> bool:
 
 
 def check_own_files(paths: Mapping[str, Path | None], reports: Iterable[Path] = ()) -> None:
-    """`paths` are by their flags. None may be another's, or one of the `reports` that are to be merged."""
+    """`paths` are by their flags. Each must differ from the others, and from the `reports` that are to be merged."""
     taken = {report.resolve(): "one of the reports to merge" for report in reports}
     for flag, path in paths.items():
-        if path and (user := taken.setdefault(path.resolve(), own := f"the file of {flag}")) != own:
-            raise BadInput(f"{flag} needs a file of its own, but {path} is {user}.")
+        if path:
+            if (real := path.resolve()) in taken:
+                raise BadInput(f"{flag} needs a file of its own, but {path} is {taken[real]}.")
+            taken[real] = f"the file of {flag}"
 
 
 def parse_path(text: str, start: Path, place: str, written: bool) -> Path:
