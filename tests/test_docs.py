@@ -46,7 +46,7 @@ def test_reference_lists_every_json_field(suite):
 def test_nothing_advises_installing_the_package_by_its_name():
     """It is not on PyPI, so that name could lead to anyone's code."""
     files = [*PAGES, *ROOT.glob("pytest_torchguard/**/*.py"), *ROOT.glob("conftest_examples/*/.github/**/*.yml")]
-    assert [file for file in files if re.search(r"install\W+pytest.torchguard(?! @)", file.read_text())] == []
+    assert [file for file in files if re.search(r"install\W+pytest.torchguard", file.read_text())] == []
 
 
 @pytest.fixture
