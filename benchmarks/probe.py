@@ -53,7 +53,7 @@ def pytest_configure(config):
             (Scopes, ["__init__", "begin_tests", "poll", "close"]),
             (Checks, ["early", "final", "explain"]),
             (Guard, ["__init__"]),
-            (MemoryWatch, ["__init__", "_count", "searching"]),
+            (MemoryWatch, ["__init__", "_count", "_searching"]),
             (Patches, ["notify"]),
         ]:
             for name in names:
